@@ -1,5 +1,6 @@
 """`load_probe` and `embed`: using a saved probe."""
 
+import fnmatch
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,9 +23,8 @@ def load_probe(store: PathLike | Store, probe: str, *, stale: bool = False) -> P
     One whose features or labels have changed since is refused, unless `stale` is true.
     """
     store = store if isinstance(store, Store) else open_store(store)
-    ids = [
-        n.removesuffix(".safetensors") for n in store.saved.names() if n.endswith(".safetensors")
-    ]
+    files = fnmatch.filter(store.saved.names(), "p*.safetensors")
+    ids = [name.removesuffix(".safetensors") for name in files]
     if probe not in ids:
         known = f"It has {some(ids)}" if ids else "It has none"
         raise FeatstoreError(

@@ -2,11 +2,11 @@
 
 import pandas as pd
 
-from featstore.probes.probe import Probe
 from featstore.runtime.errors import FeatstoreError, system_errors
 from featstore.runtime.files import PathLike
 from featstore.store.integrity import SUSPECT, find_damage
 from featstore.store.reader import Store, open_store
+from featstore.store.tensors import unpack
 
 _COLUMNS = [
     "file",
@@ -44,7 +44,7 @@ def verify(store: PathLike | Store) -> pd.DataFrame:
 
 def _is_sound(store: Store, result: str) -> bool:
     if result.endswith(".safetensors"):
-        return Probe.decode(store.saved.read(result)) is not None
+        return unpack(store.saved.read(result)) is not None
     if result.endswith(".json"):
         return store.saved.score(result) is not None
     try:

@@ -1,16 +1,14 @@
 """A trained probe, and its safetensors form. Using one needs no torch."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from featstore.retrieval.space import unit
 from featstore.runtime.errors import FeatstoreError
-from featstore.runtime.files import digest
 from featstore.store.final_norm import FinalNorm
+from featstore.store.tensors import pack, unpack
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,25 +50,15 @@ class Probe:
         if norm := self.final_norm:
             tensors |= {"final_norm_weight": norm.weight, "final_norm_bias": norm.bias}
             record["final_norm"] = {"kind": norm.kind, "eps": norm.eps}
-        record["checksum"] = _checksum(tensors)
-        return safetensors.numpy.save(tensors, {"featstore": json.dumps(record)})
+        return pack(tensors, record)
 
     @classmethod
     def decode(cls, data: bytes | None) -> "Probe | None":
         """None for a file that is absent or damaged."""
-        try:
-            tensors = safetensors.numpy.load(data := data or b"")
-            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            record = json.loads(header["__metadata__"]["featstore"])
-            if record.pop("checksum") != _checksum(tensors):
-                return None
-        except (safetensors.SafetensorError, ValueError, KeyError):
+        if not (found := unpack(data)):
             return None
+        tensors, record = found
         if "final_norm" in record:
             arrays = tensors.pop("final_norm_weight"), tensors.pop("final_norm_bias")
             record["final_norm"] = FinalNorm(*arrays, **record["final_norm"])
         return cls(**(record | tensors))
-
-
-def _checksum(tensors: dict[str, np.ndarray]) -> str:
-    return digest(*(tensors[name] for name in sorted(tensors)))

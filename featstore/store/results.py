@@ -45,13 +45,14 @@ class Results:
         return stored
 
     def write(self, name: str, data: bytes) -> None:
-        write_whole(self._folder() / name, data)
+        write_whole(self.folder() / name, data)
 
     def lock(self) -> AbstractContextManager[None]:
         """Held while a file is read, extended and written back."""
-        return locked(self._folder() / "results.lock")
+        return locked(self.folder() / "results.lock")
 
-    def _folder(self) -> Path:
+    def folder(self) -> Path:
+        """Where this user's results are written."""
         folder = self._store.files.results_folder() or self._cache
         folder.mkdir(parents=True, exist_ok=True)
         return folder
@@ -122,7 +123,7 @@ class Results:
     def table(self, *, stale: bool) -> pd.DataFrame:
         records: list[dict[str, Any]] = []
         for name in self.names():
-            if name.endswith(".json") and (saved := self.score(name)):
+            if name.startswith("score-") and (saved := self.score(name)):
                 current = all(map(self.is_current, saved["inputs"]))
                 if current or stale:
                     extra = {"stale": not current} if stale else {}
