@@ -1,4 +1,6 @@
 import os
+import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ from hypothesis import settings
 from tiny import class_folders, save_tiny
 
 import featstore
+from featstore.cli import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -92,3 +95,20 @@ def snapshot():
         for file in root.rglob("*")
         if file.is_file() and file.suffix != ".lock"
     }
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Run a command line; gives its standard output, or its message if it must fail."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+
+    def command(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["featstore", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert bool(stop.value.code) == fails, stop.value.code
+        output = capsys.readouterr().out
+        return f"{output}{stop.value.code}" if fails else output
+
+    return command

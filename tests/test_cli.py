@@ -3,8 +3,6 @@
 import inspect
 import json
 import re
-import shlex
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,7 @@ import pytest
 import typer.main
 
 import featstore
-from featstore.cli import app, main
+from featstore.cli import app
 
 KEYS = {
     "model",
@@ -26,23 +24,6 @@ KEYS = {
     "map",
     "n_queries",
 }
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """Run a command line; gives its standard output, or its message if it must fail."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("gc.freeze", lambda: None)
-
-    def command(line, fails=False):
-        monkeypatch.setattr(sys, "argv", ["featstore", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        assert bool(stop.value.code) == fails, stop.value.code
-        output = capsys.readouterr().out
-        return f"{output}{stop.value.code}" if fails else output
-
-    return command
 
 
 def test_the_main_job(run, images, tiny):

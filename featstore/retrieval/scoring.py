@@ -30,6 +30,8 @@ class Task:
     queries: np.ndarray
     gallery: np.ndarray
     exclude_same: Sequence[np.ndarray] = ()
+    cosine: bool = True
+    """If false, rank by inner product."""
 
 
 class _Ranker:
@@ -41,7 +43,7 @@ class _Ranker:
         self.column = np.full(len(task.classes), -1)
         self.column[self.gallery] = np.arange(len(self.gallery))
         self.excluded = [codes[self.gallery] for codes in task.exclude_same]
-        self.space = Space(features, self.gallery)
+        self.space = Space(features, self.gallery, cosine=task.cosine)
 
     def barred(self, rows: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
         """Which gallery columns each query may not retrieve because of `exclude_same`."""

@@ -40,12 +40,15 @@ def unit(vectors: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
 
 
 class Space:
-    """A gallery, and the distance from queries to it: ½‖g‖² − q·g, which orders as ‖q − g‖."""
+    """A gallery, and the distance from queries to it: ½‖g‖² − q·g, which orders as ‖q − g‖.
 
-    def __init__(self, features: Rows, gallery: np.ndarray) -> None:
-        self._features, self._gallery = features, gallery
+    Without `cosine`, vectors keep their lengths, and the distance is −q·g.
+    """
+
+    def __init__(self, features: Rows, gallery: np.ndarray, *, cosine: bool = True) -> None:
+        self._features, self._gallery, self._cosine = features, gallery, cosine
         sample = gallery[:: max(1, len(gallery) // 1024)]
-        self._mean = unit(features[sample], sample).mean(axis=0)
+        self._mean = self._read(sample).mean(axis=0)
         shape = len(gallery), len(self._mean) + 1
         if 4 * shape[0] * shape[1] <= _IN_MEMORY:
             self.points = np.empty(shape, np.float32)
@@ -56,8 +59,12 @@ class Space:
             self.points[block] = self._as_points(gallery[block])
         self._radius = float(np.sqrt(2 * self.points[:, -1].max()))
 
+    def _read(self, rows: np.ndarray) -> np.ndarray:
+        vectors = self._features[rows]
+        return unit(vectors, rows) if self._cosine else np.asarray(vectors, np.float64)
+
     def _as_points(self, rows: np.ndarray) -> np.ndarray:
-        centred = unit(self._features[rows], rows) - self._mean
+        centred = self._read(rows) - self._mean
         return np.column_stack([centred, np.vecdot(centred, centred) / 2])
 
     @cached_property
@@ -67,7 +74,9 @@ class Space:
 
     def as_queries(self, rows: np.ndarray) -> np.ndarray:
         """(n, feature + 1) float64, whose product with `points` is the distance."""
-        return np.column_stack([self._mean - unit(self._features[rows], rows), np.ones(len(rows))])
+        if not self._cosine:
+            return np.column_stack([-self._read(rows), np.zeros(len(rows))])
+        return np.column_stack([self._mean - self._read(rows), np.ones(len(rows))])
 
     def distances(self, queries: np.ndarray, dtype: type) -> np.ndarray:
         """(query, gallery). In float64 a large gallery is read again, a block at a time."""

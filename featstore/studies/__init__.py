@@ -1,0 +1,1 @@
+"""The study's analyses, their figures, and the report."""
