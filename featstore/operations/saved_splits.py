@@ -16,16 +16,20 @@ from featstore.store.reader import Store
 def split_name(store: Store, split: str) -> str:
     """The split's one name, once it is known that the store has the label it needs."""
     name = {"content": "instance"}.get(label_name(split), label_name(split))
-    if name != "rows" and (unit := splits.split_labels(name, "")[0]) not in store.manifest.labels:
+    name = splits.JOINT if split.lower() == splits.JOINT else name
+    if lacking := [unit for unit in splits.split_units(name) if unit not in store.manifest.labels]:
         raise FeatstoreError(
-            f"The split {split!r} needs the label {unit!r}, which the store lacks. Use `rows`, or "
-            f"one of its labels: {some(store.manifest.labels, 30)}."
+            f"The split {split!r} needs the label {lacking[0]!r}, which the store lacks. Use "
+            f"`rows`, or one of its labels: {some(store.manifest.labels, 30)}."
         )
     return name
 
 
 def split_rows(store: Store, split: str, label: str, seed: int, *, final: bool) -> Sides:
     """A split's two sides. If `final`, it is saved, and anything odd about it is announced."""
+    if split == splits.JOINT:
+        one, other = (split_rows(store, s, label, seed, final=final) for s in splits.JOINT_PARTS)
+        return Sides(one.train & other.train, one.held_out & other.held_out)
     table, digests = store.label_text, store.row_table[DIGEST]
     unit, *grouping = splits.split_labels(split, label)
     if split == "rows" and unit in table and table[unit].notna().any():

@@ -8,6 +8,9 @@ import xxhash
 
 from featstore.runtime.errors import FeatstoreError, some
 
+JOINT, JOINT_PARTS = "instance+style", ("instance", "style")
+"""Holds out the rows that both parts do, and trains on those that neither does."""
+
 _CATEGORY = {"content": "content_category", "style": "style_category"}
 _PARTITIONS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 
@@ -28,8 +31,16 @@ def split_labels(split: str, label: str) -> list[str]:
     """The labels that decide a split: the one held out by, then the one that groups its values."""
     if split == "rows":
         return ["partition", label]
+    if split == JOINT:
+        return [label for part in JOINT_PARTS for label in split_labels(part, label)]
     unit = "content" if split == "instance" else split
     return [unit, _CATEGORY[unit]] if unit in _CATEGORY else [unit]
+
+
+def split_units(split: str) -> list[str]:
+    """The labels whose values a split keeps on one side."""
+    parts = JOINT_PARTS if split == JOINT else [] if split == "rows" else [split]
+    return [split_labels(part, "")[0] for part in parts]
 
 
 def hold_out(
