@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 StorePath = Annotated[Path, Argument(help="A Zarr store, or an HDF5 file.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1 or mps. Default: the best present.")]
+Scheduler = Annotated[
+    str | None, Option(help="A dask.distributed scheduler's address, to run on its workers.")
+]
 Layers = Annotated[list[int] | None, Option(help="Counted from 1; repeatable. Default: all.")]
 Precision = Annotated[str, Option(help="auto, or float32 throughout.")]
 

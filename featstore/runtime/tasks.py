@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,12 +13,20 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_share = sys.maxsize
+
 
 def cores() -> int:
     """The cores this process may use, which under Slurm is fewer than the machine has."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return min(_share, len(os.sched_getaffinity(0)))
+    return min(_share, os.cpu_count() or 1)
+
+
+def limit_cores(share: int) -> None:
+    """Keep a worker to its share of a machine that it has with others."""
+    global _share
+    _share = share
 
 
 @contextmanager
