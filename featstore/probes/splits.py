@@ -32,7 +32,7 @@ def split_labels(split: str, label: str) -> list[str]:
     if split == "rows":
         return ["partition", label]
     if split == JOINT:
-        return [label for part in JOINT_PARTS for label in split_labels(part, label)]
+        return [name for part in JOINT_PARTS for name in split_labels(part, label)]
     unit = "content" if split == "instance" else split
     return [unit, _CATEGORY[unit]] if unit in _CATEGORY else [unit]
 
