@@ -1,5 +1,7 @@
 """`Store`: one consistent, read-only view of a store in either form."""
 
+import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -26,12 +28,18 @@ if TYPE_CHECKING:
     from featstore.store.hdf5 import Hdf5File
 
 _MOST_MAPS = 64  # of planes kept mapped; the system allows a process about 65,000 chunks
+_URL = re.compile("https?:/", re.IGNORECASE)  # a `Path` keeps only one of the two slashes
 
 
 class Store:
     """A store as it was when opened. Open it again to see rows added since."""
 
     def __init__(self, path: PathLike) -> None:
+        if _URL.match(os.fspath(path)):
+            raise FeatstoreError(
+                "This needs the store's files, and was given a served store's address. Run it "
+                "where the store is, or use the service's API; featstore.open(URL) reads features."
+            )
         self.path = Path(path).expanduser().resolve()
         self.files: Directory | Hdf5File
         if self.path.is_file():
@@ -227,4 +235,16 @@ def open_store(store: "PathLike | Store") -> Store:
     return Store(store.path if isinstance(store, Store) else store)
 
 
-open = open_store  # `featstore.open`
+def open(store: "PathLike | Store", *, token: str | None = None) -> Store:
+    """Open a Zarr store, an HDF5 file or the address of `featstore serve`, as it is now.
+
+    `token` is the secret of a service that asks for one.
+    """
+    place = store.path if isinstance(store, Store) else store
+    if not (isinstance(place, str) and _URL.match(place)):
+        return Store(place)
+    from featstore.store.remote import RemoteStore
+
+    if isinstance(store, RemoteStore):
+        token = token or store.files.token
+    return RemoteStore(place, token)
