@@ -6,12 +6,14 @@ all share one cluster, which starts on first use: give `cluster.address` as the 
 
 import atexit
 import os
+import pkgutil
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -62,6 +64,16 @@ class Cluster:
             client.wait_for_workers(self._size, 120)
         return self
 
+    def kill_one_after(self, name):
+        """The first worker to return from the function of this dotted name gets SIGKILL."""
+        token = self._folder / name
+        token.touch()
+        with self.client() as client:
+            client.run(_die_after, name, str(token))
+
+    def killed(self):
+        return sum(worker.poll() == -signal.SIGKILL for worker in self.workers)
+
     def log(self):
         return (self._folder / "log").read_text()
 
@@ -99,9 +111,18 @@ def refuse(item, worker):
     raise FeatstoreError(f"No {item}.")
 
 
-def die_once(file, worker):
-    """The first process to be given `file` is killed."""
-    if not os.path.exists(file):
-        Path(file).touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return "survived"
+def _die_after(name, token):
+    """Runs in each worker. Only the one that takes `token` dies."""
+    owner, _, attribute = name.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    real = getattr(owner, attribute)
+
+    def fatal(*arguments, **options):
+        result = real(*arguments, **options)
+        setattr(owner, attribute, real)
+        with suppress(FileNotFoundError):
+            os.unlink(token)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    setattr(owner, attribute, fatal)

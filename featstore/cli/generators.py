@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option, Typer
 
 import featstore
-from featstore.cli.common import Device, Precision, given
+from featstore.cli.common import Device, Precision, Scheduler, given
 from featstore.runtime.errors import counted
 from featstore.runtime.tables import plain_table
 
@@ -40,6 +40,7 @@ def grid(
     write_images: Annotated[bool, Option(help="Or let extract render each picture.")] = True,
     precision: Precision = "auto",
     device: Device = None,
+    scheduler: Scheduler = None,
     seed: Seed = None,
 ) -> None:
     """Render every content in every style."""
@@ -52,7 +53,9 @@ def grid(
     table = featstore.generate_grid(**options)
     print(f"{counted(len(table), 'pair')} in {out}")
     if store:
-        summary = featstore.extract(out, store, model=model, precision=precision, device=device)
+        summary = featstore.extract(
+            out, store, model=model, precision=precision, device=device, scheduler=scheduler
+        )
         print(plain_table(summary.drop(columns="seconds")))
 
 
@@ -81,6 +84,7 @@ def spectrum(
     lpips: Annotated[bool, Option(help="Validate with LPIPS as well as SSIM.")] = True,
     precision: Precision = "auto",
     device: Device = None,
+    scheduler: Scheduler = None,
     seed: Seed = None,
 ) -> None:
     """Render every photograph along λ, from line drawing (0) to photograph (1)."""

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import featstore
-from featstore.cli.common import Device, Json, Layers, Precision, StorePath, given, show
+from featstore.cli.common import Device, Json, Layers, Precision, Scheduler, StorePath, given, show
 from featstore.runtime.errors import counted
 from featstore.runtime.tables import printable
 
@@ -36,6 +36,7 @@ def extract(
     dtype: Annotated[str | None, Option(help="Store a new model as float32 or float16.")] = None,
     compress: Annotated[bool, Option("--compress", help="Compress a new model.")] = False,
     device: Device = None,
+    scheduler: Scheduler = None,
     reuse: Annotated[Path | None, Option(help="Copy what this other store already has.")] = None,
     prune: Annotated[bool, Option("--prune", help="Remove rows whose files are gone.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only give rows, disk and time.")] = False,

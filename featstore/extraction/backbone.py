@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,10 @@ class Backbone:
     """Tokens before the patches: CLS, then registers or a distillation token."""
     has_cls: bool
     transform: Callable[[Image.Image], torch.Tensor]
-    """An RGB image to (3, H, W): uint8 if it is still to be normalised, else float32."""
+    """An RGB image to (3, H, W): uint8 if it is still to be normalised, else float32.
+
+    It can be pickled, for a process that decodes.
+    """
     preprocessing: dict[str, Any]
     architecture: str
     settings: dict[str, Any]
@@ -41,8 +45,7 @@ class Backbone:
         if batch.dtype != torch.uint8:
             return batch
         mean, std = (
-            torch.tensor(self.preprocessing[key], device=batch.device).view(3, 1, 1)
-            for key in ("mean", "std")
+            _by_channel(tuple(self.preprocessing[key]), batch.device) for key in ("mean", "std")
         )
         return batch.float().div_(255).sub_(mean).div_(std)
 
@@ -94,6 +97,12 @@ class Backbone:
         }
         settings = {"kind": "rms" if is_rms else "layer", "eps": norm.eps}
         return settings, {name: array.detach().cpu().numpy() for name, array in arrays.items()}
+
+
+@cache
+def _by_channel(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+    """Sending these to a GPU with every batch would wait for the batch before."""
+    return torch.tensor(values, device=device).view(3, 1, 1)
 
 
 def tokens_of(output: Any) -> torch.Tensor:

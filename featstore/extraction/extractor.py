@@ -1,6 +1,9 @@
 """A backbone on a device, turning batches of images into every wanted token."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +15,17 @@ from featstore.extraction.specs import Spec
 from featstore.extraction.tuned import TunedPass, known_weights
 from featstore.runtime.devices import choose_device, fast_dtype
 from featstore.runtime.errors import FeatstoreError
+from featstore.runtime.graphs import Replayed, can_capture
 from featstore.runtime.products import true_float32
 from featstore.runtime.progress import notice
+from featstore.runtime.tasks import batched, free_device_memory
+from featstore.runtime.transfers import download, upload
 
 GRAM_CHANNELS = 64
 ERROR_BOUND = 0.025
+
+Pending = Callable[[], dict[str, np.ndarray]]
+"""Waits for a batch's features."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,8 @@ class Extractor:
             n_tokens = backbone.embed(pixels.to(self.device))[0].shape[1]
         self._fast = fast_dtype(self.device) if self.is_tuned else None
         self._passes: dict[torch.dtype, TunedPass] = {}
+        self._graphs: dict[object, Replayed] = {}
+        self.overlaps = self.device.type == "cuda"
         # On a CPU, small batches stay in the cache.
         budget = {"cpu": 8, "mps": 32}.get(self.device.type, 128) * 201 * 768
         self.batch_size = min(256, max(1, budget // (n_tokens * backbone.width)))
@@ -87,12 +98,13 @@ class Extractor:
         """Give "mixed" if that keeps within the error bound on these images, else "float32"."""
         if self._fast is None or len(sample) < 2:
             return "float32"
-        exact = self._features(sample, tokens, layers, torch.float32)
-        fast = self._features(sample, tokens, layers, self._fast)
+        exact = self._features(sample, tokens, layers, torch.float32)()
+        fast = self._features(sample, tokens, layers, self._fast)()
         with np.errstate(invalid="ignore", divide="ignore"):
             worst = np.max([error_over_spread(fast[token], exact[token]) for token in tokens])
         safe = worst <= ERROR_BOUND
         del self._passes[torch.float32 if safe else self._fast]
+        self._graphs.clear()
         if not safe:
             notice(
                 f"Using float32 for {self.info['spec']}: on a sample of these images, 16-bit "
@@ -102,32 +114,91 @@ class Extractor:
 
     def __call__(self, images: list[Tensor], wanted: Wanted) -> dict[str, np.ndarray]:
         """Results of `backbone.transform` to each token's (layer, image, feature) float32."""
-        if wanted.precision == "mixed" and self._fast is not None:
-            features = self._features(images, wanted.tokens, wanted.layers, self._fast)
-            if all(np.isfinite(array).all() for array in features.values()):  # float16 overflows
-                return features
-        return self._features(images, wanted.tokens, wanted.layers, torch.float32)
+        return self._launch(images, wanted)()
+
+    def start(self, images: list[Tensor], wanted: Wanted) -> Pending:
+        """Calling, in two halves. If the device `overlaps`, it is at work between them."""
+        return self._launch(images, wanted) if self.overlaps else partial(self, images, wanted)
+
+    def _launch(self, images: list[Tensor], wanted: Wanted) -> Pending:
+        compute = partial(self._features, images, wanted.tokens, wanted.layers)
+        if wanted.precision != "mixed" or self._fast is None:
+            return compute(torch.float32)
+        fast = compute(self._fast)
+
+        def checked() -> dict[str, np.ndarray]:
+            features = fast()
+            finite = all(np.isfinite(array).all() for array in features.values())
+            return features if finite else compute(torch.float32)()  # float16 overflows
+
+        return checked
 
     def _features(
         self, images: list[Tensor], tokens: list[str], layers: list[int], dtype: torch.dtype
-    ) -> dict[str, np.ndarray]:
+    ) -> Pending:
+        parts = None
+        while parts is None:
+            with suppress(torch.OutOfMemoryError), torch.inference_mode(), true_float32():
+                parts = [
+                    [download(array) for array in self._forward(batch, tokens, layers, dtype)]
+                    for batch in batched(images, self.batch_size)
+                ]
+            if parts is None:  # only now has the error let go of the failed pass's tensors
+                self._back_off(len(images))
+
+        def collect() -> dict[str, np.ndarray]:
+            arrays = ([part[index]() for part in parts] for index in range(len(tokens)))
+            return {
+                token: found[0] if len(found) == 1 else np.concatenate(found, axis=1)
+                for token, found in zip(tokens, arrays, strict=True)
+            }
+
+        return collect
+
+    def _back_off(self, count: int) -> None:
+        size = min(count, self.batch_size)
+        if size == 1:
+            raise FeatstoreError(
+                f"{self.device} has too little free memory to run {self.info['spec']} on one "
+                "image. Free some, or use another --device or a smaller --size."
+            )
+        self.batch_size = size // 2
+        self._graphs.clear()
+        free_device_memory()
+        notice(f"{self.device} ran out of memory. Going on in batches of {self.batch_size}.")
+
+    def _forward(
+        self, images: list[Tensor], tokens: list[str], layers: list[int], dtype: torch.dtype
+    ) -> list[Tensor]:
+        """Each token's (layer, image, feature), on the device."""
+        pixels = self.backbone.pixels(upload(images, self.device))
+        if self._weights is None:
+            return self._pooled(partial(self.backbone.run, pixels), tokens, layers)
+        if dtype not in self._passes:
+            self._passes[dtype] = TunedPass(self.backbone, self._weights, dtype)
+        tuned = self._passes[dtype]
+
+        def blocks(x: Tensor, rope: Tensor | None = None) -> list[Tensor]:
+            run = partial(tuned.run, x, rope, only_cls=tokens == ["cls"])
+            return self._pooled(run, tokens, layers)
+
+        # A library's embedding may talk to the host, so only the blocks go into a graph.
+        inputs = [tensor for tensor in self.backbone.embed(pixels) if tensor is not None]
+        if not (can_capture(self.device) and len(images) == self.batch_size > 1):
+            return blocks(*inputs)
+        key = (*tokens, *layers, dtype, inputs[0].shape)
+        return self._graphs.setdefault(key, Replayed(blocks))(*inputs)
+
+    def _pooled(
+        self, run: Callable[..., None], tokens: list[str], layers: list[int]
+    ) -> list[Tensor]:
         found: dict[int, list[Tensor]] = {}
 
         def take(layer: int, x: Tensor) -> None:
             found[layer] = [self._pool(token, x) for token in tokens]
 
-        with torch.inference_mode(), true_float32():
-            pixels = self.backbone.pixels(torch.stack(images).to(self.device))
-            if self._weights is None:
-                self.backbone.run(pixels, layers, take)
-            else:
-                if dtype not in self._passes:
-                    self._passes[dtype] = TunedPass(self.backbone, self._weights, dtype)
-                self._passes[dtype].run(pixels, layers, take, only_cls=tokens == ["cls"])
-            return {
-                token: torch.stack([found[layer][index] for layer in layers]).cpu().numpy()
-                for index, token in enumerate(tokens)
-            }
+        run(layers, take)
+        return [torch.stack(pooled) for pooled in zip(*(found[n] for n in layers), strict=True)]
 
     def _pool(self, token: str, x: Tensor) -> Tensor:
         if token == "cls":

@@ -3,6 +3,7 @@
 import inspect
 import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ def _create(transformers: Any, name: str) -> tuple[Any, Any]:
     return model.eval().requires_grad_(False), processor
 
 
+def _transform(processor: Any, changes: dict[str, Any], image: Image.Image) -> torch.Tensor:
+    return processor(images=image, return_tensors="pt", **changes)["pixel_values"][0]
+
+
 def load_transformers(spec: Spec) -> Backbone:
     transformers = import_extra("transformers", "hf")
     name = spec.text.removeprefix("hf:")
@@ -67,11 +72,8 @@ def load_transformers(spec: Spec) -> Backbone:
     settings = json.loads(processor.to_json_string())
     settings = {key: settings[key] for key in _RECORDED if settings.get(key) is not None}
 
-    def transform(image: Image.Image) -> torch.Tensor:
-        return processor(images=image, return_tensors="pt", **changes)["pixel_values"][0]
-
     changes: dict[str, Any] = {}
-    size = list(transform(Image.new("RGB", (64, 48))).shape[1:])
+    size = list(_transform(processor, changes, Image.new("RGB", (64, 48))).shape[1:])
     if spec.size or spec.crop:
         shortest = settings["size"].get("shortest_edge")
         side = spec.size or size[0]
@@ -107,7 +109,7 @@ def load_transformers(spec: Spec) -> Backbone:
         width=config.hidden_size,
         n_prefix=0,
         has_cls=bool(names & {"cls_token", "class_embedding"}),
-        transform=transform,
+        transform=partial(_transform, processor, changes),
         preprocessing={"size": size, "processor": settings | changes},
         architecture=f"hf:{config.model_type}",
         settings={k: v for k, v in published.items() if k not in _INCIDENTAL},

@@ -105,13 +105,14 @@ class TunedPass:
 
     def run(
         self,
-        pixels: Tensor,
+        x: Tensor,
+        rope: Tensor | None,
         layers: list[int],
         take: Callable[[int, Tensor], None],
         *,
         only_cls: bool,
     ) -> None:
-        x, rope = self._backbone.embed(pixels)
+        """Go on from `Backbone.embed`, overwriting its tokens `x`. Nothing waits for a GPU."""
         x = x.contiguous()
         for layer, block in enumerate(self._blocks[: max(layers)], start=1):
             normed = _norm(x, block.w.norm1)

@@ -1,7 +1,7 @@
 """The content × style grid: rendering any pair from what its folder holds."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from featstore.generators.names import pair_path
-from featstore.generators.output import read_pixels
+from featstore.generators.output import is_finished, read_pixels
 from featstore.generators.pyramid import Pyramid
 from featstore.runtime.errors import FeatstoreError, unknown
 from featstore.runtime.files import PathLike, digest
@@ -112,12 +112,11 @@ class Grid:
         with self._lock:
             return self._batch(content, batch)[offset]
 
-    def pictures(self, wanted: Callable[[str], bool]) -> Iterator[tuple[str, np.ndarray]]:
-        """The path and pixels of each pair whose path is `wanted`, content by content."""
-        for content in self.contents:
-            for style in self.styles:
-                if wanted(path := pair_path(content, style)):
-                    yield path, self.render(content, style)
+    def pictures(self, content: str) -> Iterator[tuple[str, np.ndarray]]:
+        """The path and pixels of each of a content's pairs that has no file yet."""
+        for style in self.styles:
+            if not is_finished(self._folder, path := pair_path(content, style)):
+                yield path, self.render(content, style)
 
     def _render_batch(self, content: str, batch: int) -> np.ndarray:
         size = self._stylizer.batch

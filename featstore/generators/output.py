@@ -5,20 +5,27 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
+from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError, some
 from featstore.runtime.files import PathLike, locked, sync, write_whole
 from featstore.runtime.progress import progress
 from featstore.runtime.tasks import cores, map_ahead
 from featstore.runtime.version import __version__
+
+T = TypeVar("T")
+Picture = tuple[str, np.ndarray]
+Render: TypeAlias = Callable[[T, Worker], Iterable[Picture]]
 
 FORMAT = 1
 JPEG_QUALITY = 90
@@ -83,6 +90,9 @@ class Output:
         self.folder = folder
         self._scratch = folder / _SCRATCH
         self._staged = self._scratch / "staged"
+        # A task that outlives its run finds this gone, and cannot write into a later run's folder.
+        self._pictures = self._scratch / uuid.uuid4().hex
+        self._pictures.mkdir()
         self._record: dict[str, Any] = {}
 
     def stage(self, path: str, data: bytes) -> None:
@@ -126,21 +136,35 @@ class Output:
             sync(temporary)
             temporary.replace(self.folder / LABELS)
 
-    def write_pictures(self, pictures: Iterable[tuple[str, np.ndarray]], total: int) -> None:
-        """Encode and write (path, pixels) on other threads, while this one renders the next."""
-        workers = min(cores(), 8)
+    def write_pictures(
+        self, workers: Workers, render: Render[T], shares: Iterable[T], total: int
+    ) -> None:
+        """Have the workers write the pictures that `render(share, worker)` gives.
+
+        Each appears whole, under its final name, so a task may be cut short or repeated.
+        """
         with progress("Generating", total, "images") as advance:
-
-            def rendered() -> Iterator[tuple[str, np.ndarray]]:
-                for picture in pictures:
+            if workers.is_remote or workers.count > 1:
+                for _, count in workers.map(partial(self._write_share, render), shares):
+                    advance(count)
+            else:  # one stream of pictures keeps the writing threads busy, and the bar smooth
+                rendered = (pictures for _, pictures in workers.map(render, shares))
+                for _ in self._written(chain.from_iterable(rendered)):
                     advance(1)
-                    yield picture
 
-            for _ in map_ahead(self._write, rendered(), workers=workers, ahead=4 * workers):
-                pass
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_record": {}}  # workers only write pictures
 
-    def _write(self, picture: tuple[str, np.ndarray]) -> None:
-        temporary = os.path.join(self._scratch, f"{uuid.uuid4().hex}.tmp")
+    def _write_share(self, render: Render[T], share: T, worker: Worker) -> int:
+        return sum(1 for _ in self._written(render(share, worker)))
+
+    def _written(self, pictures: Iterable[Picture]) -> Iterator[None]:
+        """Encode and write on other threads, while this one renders the next."""
+        threads = min(cores(), 8)
+        return map_ahead(self._write, pictures, workers=threads, ahead=4 * threads)
+
+    def _write(self, picture: Picture) -> None:
+        temporary = os.path.join(self._pictures, f"{uuid.uuid4().hex}.tmp")
         with open(temporary, "wb") as file:
             file.write(encode(*picture))
         target = os.path.join(self.folder, picture[0])
@@ -191,6 +215,15 @@ def claim(out: PathLike, *, inputs: Iterable[PathLike]) -> Iterator[Output]:
                     (folder / _LOCK).unlink()
                     for path in made:
                         path.rmdir()
+
+
+def check_worker(found: dict[str, Any], recipe: dict[str, Any]) -> None:
+    """Refuse a worker whose model, as `found`, would not make the pictures of `recipe`."""
+    if changes := _changes(recipe, recipe | found):
+        raise FeatstoreError(
+            f"A worker would render other pictures than the rest ({'; '.join(changes)}). "
+            "Give all workers the same weights and the same kind of device."
+        )
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

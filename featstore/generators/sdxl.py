@@ -61,8 +61,8 @@ class Sdxl:
         place, precision = choose_precision(device, precision)
         diffusers = import_extra("diffusers", "sdxl")
         import_extra("transformers", "sdxl")
-        self.sources = {"weights": _locate(weights or BASE)}
-        self.sources["controlnet"] = _locate(controlnet or CONTROLNET)
+        self.sources = {"weights": locate(weights or BASE)}
+        self.sources["controlnet"] = locate(controlnet or CONTROLNET)
         pipeline = _load(
             diffusers.StableDiffusionXLControlNetImg2ImgPipeline,
             self.sources["weights"],
@@ -123,7 +123,7 @@ class Sdxl:
         ]
 
 
-def _locate(model: PathLike) -> str:
+def locate(model: PathLike) -> str:
     """A local folder's absolute path, or else a Hugging Face name."""
     folder = Path(model).expanduser()
     if folder.is_dir():

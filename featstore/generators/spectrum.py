@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 from skimage.feature import canny
 
 from featstore.generators.names import shared_parts
-from featstore.generators.output import read_pixels
+from featstore.generators.output import is_finished, read_pixels
 from featstore.generators.sdxl import Sdxl
 from featstore.images.container import Source, UnreadableImage
 from featstore.images.decoding import decode
@@ -120,44 +120,40 @@ def starting_image(drawing: np.ndarray, photograph: np.ndarray, lam: float) -> n
     return np.rint(mixed).astype(np.uint8)
 
 
-def pictures(
-    folder: Path,
-    names: Sequence[str],
-    lams: Sequence[float],
-    wanted: Callable[[str], bool],
-    sdxl: Sdxl | None,
-    *,
-    batch_size: int,
-    seed: int,
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The path and pixels of each render whose path is `wanted`; without `sdxl`, the blend.
-
-    A batch has one shape and one λ. It is rendered whole even if only part is wanted, so that a
-    resumed run rounds as an unbroken one does.
-    """
+def batches(folder: Path, names: Sequence[str], size: int) -> Iterator[list[str]]:
+    """The scenes that are rendered together, which have one shape."""
     shapes = defaultdict(list)
     for name in names:
         with Image.open(folder / original_path(name)) as picture:
             shapes[picture.size].append(name)
-    for batch in (batch for group in shapes.values() for batch in batched(group, batch_size)):
-        left = [lam for lam in lams if any(wanted(render_path(name, lam)) for name in batch)]
-        if not left:
+    return (batch for group in shapes.values() for batch in batched(group, size))
+
+
+def pictures(
+    folder: Path, batch: Sequence[str], lams: Sequence[float], sdxl: Sdxl | None, seed: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The path and pixels of each render that has no file yet; without `sdxl`, the blend.
+
+    At each λ a batch is rendered whole even if only part is missing, so that a resumed run rounds
+    as an unbroken one does.
+    """
+    photographs = [read_pixels(folder / original_path(name)) for name in batch]
+    drawings = [read_pixels(folder / drawing_path(name)) for name in batch]
+    for lam in lams:
+        paths = [render_path(name, lam) for name in batch]
+        if not (wanted := [path for path in paths if not is_finished(folder, path)]):
             continue
-        photographs = [read_pixels(folder / original_path(name)) for name in batch]
-        drawings = [read_pixels(folder / drawing_path(name)) for name in batch]
-        for lam in left:
-            paths = [render_path(name, lam) for name in batch]
-            starts = [starting_image(*two, lam) for two in zip(drawings, photographs, strict=True)]
-            seeds = [int(digest(f"{seed}/{path}".encode())[:8], 16) for path in paths]
-            renders = sdxl.render(starts, drawings, lam, seeds) if sdxl else starts
-            for path, pixels in zip(paths, renders, strict=True):
-                if pixels is None:
-                    raise FeatstoreError(
-                        f"SDXL gave a black or NaN picture for {path}, which was not saved. Check "
-                        "the weights, or generate into another folder with --precision float32."
-                    )
-                if wanted(path):
-                    yield path, pixels
+        starts = [starting_image(*two, lam) for two in zip(drawings, photographs, strict=True)]
+        seeds = [int(digest(f"{seed}/{path}".encode())[:8], 16) for path in paths]
+        renders = sdxl.render(starts, drawings, lam, seeds) if sdxl else starts
+        for path, pixels in zip(paths, renders, strict=True):
+            if pixels is None:
+                raise FeatstoreError(
+                    f"SDXL gave a black or NaN picture for {path}, which was not saved. Check "
+                    "the weights, or generate into another folder with --precision float32."
+                )
+            if path in wanted:
+                yield path, pixels
 
 
 def _backwards(path: str) -> list[str]:

@@ -6,6 +6,7 @@ from featstore.operations.extract_job import Job, Shared
 from featstore.operations.listing import list_source
 from featstore.operations.options import ExtractOptions, OneOrMore, as_ints, as_list, check_space
 from featstore.operations.target import Target
+from featstore.runtime.cluster import Workers
 from featstore.runtime.errors import FeatstoreError, system_errors
 from featstore.runtime.files import PathLike
 from featstore.runtime.progress import notice
@@ -28,6 +29,7 @@ def extract(
     dtype: str | None = None,
     compress: bool = False,
     device: str | None = None,
+    scheduler: str | None = None,
     reuse: PathLike | None = None,
     prune: bool = False,
     dry_run: bool = False,
@@ -48,7 +50,8 @@ def extract(
         crop: The share of the resized image that is kept, in place of the checkpoint's.
         dtype: How a new model's features are stored: `float32` (the default) or `float16`.
         compress: Compress a new model's chunks. Reading then unpacks a layer at a time.
-        device: By default the best present: CUDA, MPS or the CPU.
+        device: By default the best present: every CUDA GPU, MPS or the CPU.
+        scheduler: The address of a dask.distributed cluster that shares this file system.
         reuse: A store from which to copy features of images with the same bytes.
         prune: Remove the rows of this source whose files are gone.
         dry_run: Change nothing; give the rows, disk and time that the run would take.
@@ -56,11 +59,15 @@ def extract(
     options = ExtractOptions(
         as_list(token), as_ints("layer", layer), precision, size, crop, dtype, compress, device
     )
-    shared = Shared(as_list(model), options, None if reuse is None else Store(reuse), prune)
+    donor = None if reuse is None else Store(reuse)
     if dry_run:
         notice("Dry run: nothing below is carried out.")
     digests: dict[str, str] = {}
-    with Target(store) as target:
+    with (
+        Target(store) as target,
+        Workers(scheduler, device, reads=[source], writes=[] if dry_run else [store]) as workers,
+    ):
+        shared = Shared(as_list(model), options, donor, prune, workers)
         if target.is_file and compress:
             raise FeatstoreError("An HDF5 store is not compressed. Use Zarr with --compress.")
         while True:  # again only if another job changed the store between the plan and its commit

@@ -12,6 +12,7 @@ from featstore.operations.listing import Listing
 from featstore.operations.model_run import ModelRun
 from featstore.operations.options import ExtractOptions, free_space
 from featstore.operations.reconcile import reconcile, report
+from featstore.runtime.cluster import Workers
 from featstore.runtime.errors import FeatstoreError, counted, some
 from featstore.runtime.progress import notice
 from featstore.store.format import DIGEST, Manifest, check_names
@@ -29,6 +30,7 @@ class Shared:
     options: ExtractOptions
     donor: Store | None
     prune: bool
+    workers: Workers
     loaded: dict[str, Any] = field(default_factory=dict)
 
 
@@ -42,7 +44,9 @@ class Job:
         self.manifest = manifest = existing.manifest.copy() if existing else Manifest()
         extractable = [name for name, stored in manifest.models.items() if "spec" in stored.info]
         self.runs = [
-            ModelRun(argument, manifest, shared.options, shared.donor, shared.loaded)
+            ModelRun(
+                argument, manifest, shared.options, shared.donor, shared.loaded, shared.workers
+            )
             for argument in shared.models or extractable or ["supervised"]
         ]
         self.names = [run.name for run in self.runs]

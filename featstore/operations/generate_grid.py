@@ -1,19 +1,24 @@
 """Generating the content × style grid, and showing one of its pictures."""
 
 import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from featstore.generators.grid import SIZE, Grid, input_path, load_stylizer, square
+from featstore.generators.grid import SIZE, Grid, Stylizer, input_path, load_stylizer, square
 from featstore.generators.names import pair_path
 from featstore.generators.output import (
     JPEG_QUALITY,
     SHEET,
+    Picture,
+    check_worker,
     claim,
     is_finished,
     read_pixels,
@@ -23,6 +28,7 @@ from featstore.generators.pools import Members, Selection, label_columns, open_p
 from featstore.generators.sheets import contact_sheet, spread
 from featstore.generators.virtual import VirtualGrid
 from featstore.labels.text import TEXT
+from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError, counted, unknown
 from featstore.runtime.files import PathLike
 from featstore.runtime.progress import notice
@@ -44,6 +50,7 @@ def generate_grid(
     write_images: bool = True,
     precision: str = "auto",
     device: str | None = None,
+    scheduler: str | None = None,
     seed: int = 42,
 ) -> pd.DataFrame:
     """Render every content in every style into `out`, and return its label table.
@@ -65,21 +72,27 @@ def generate_grid(
         password: The password of an encrypted zip. It is not recorded.
         write_images: If false, write no pair; `extract` then renders each as it reads it.
         precision: For `ucast`: `auto` (float16 on CUDA, else float32) or `float32`.
-        device: Where `ucast` runs. By default, the best present.
+        device: Where `ucast` runs. By default, the best present: every CUDA GPU, if any.
+        scheduler: The address of a dask.distributed cluster that shares this file system.
         seed: The seed of the sample of categories.
     """
     content_limit = per_category if content_per_category is None else content_per_category
     style_limit = per_category if style_per_category is None else style_per_category
     content_choice = Selection(content_limit, 10, categories, category_count, seed)
     style_choice = Selection(style_limit, 100)
-    model, settings = load_stylizer(stylizer, weights, device, precision)
-    details = [settings[key] for key in ("checkpoint", "precision", "device") if key in settings]
-    notice(f"Stylizer: {settings['stylizer']} ({', '.join(details) or 'no weights'}).")
-    with (
-        claim(out, inputs=[contents, styles]) as output,
-        open_pool(contents, "content", content_choice, password) as content_pool,
-        open_pool(styles, "style", style_choice, password) as style_pool,
-    ):
+    weights = None if weights is None else str(Path(weights).expanduser().resolve())
+    choice = _Choice(stylizer, weights, precision)
+    with ExitStack() as stack:
+        place, reads = (device, [weights]) if weights else ("cpu", [])
+        workers = stack.enter_context(Workers(scheduler, place, reads=reads, writes=[out]))
+        settings = workers.call(_settings, choice)
+        details = [
+            settings[key] for key in ("checkpoint", "precision", "device") if key in settings
+        ]
+        notice(f"Stylizer: {settings['stylizer']} ({', '.join(details) or 'no weights'}).")
+        output = stack.enter_context(claim(out, inputs=[contents, styles]))
+        content_pool = stack.enter_context(open_pool(contents, "content", content_choice, password))
+        style_pool = stack.enter_context(open_pool(styles, "style", style_choice, password))
         folder = output.folder
         rows = stage_pool(content_pool, output, partial(_prepare, "contents"))
         columns = stage_pool(style_pool, output, partial(_prepare, "styles"))
@@ -96,21 +109,24 @@ def generate_grid(
         output.begin(
             recipe,
             sources=[content_pool.container.location, style_pool.container.location],
-            weights=None if weights is None else str(Path(weights).expanduser().resolve()),
+            weights=weights,
             seed=seed,
         )
-        grid = Grid(folder, recipe, model)
+        painter = _Painter(folder, recipe, choice)
         table = _label_table(rows, columns)
         output.keep_labels(table)
-        left = sum(not is_finished(folder, path) for path in _paths(grid))
+        lacking = Counter(
+            c for c in rows for s in columns if not is_finished(folder, pair_path(c, s))
+        )
+        left = lacking.total()
         if left and not write_images:
             output.note(on_demand=True)
         if left and write_images:
-            output.write_pictures(grid.pictures(lambda path: not is_finished(folder, path)), left)
+            output.write_pictures(workers, painter.pictures, lacking, left)
         if write_images or not left:
             output.note(on_demand=False)
         if not is_finished(folder, SHEET):
-            output.keep(SHEET, _contact_sheet(grid, folder))
+            output.keep(SHEET, workers.call(_contact_sheet, painter))
     fate = f"{left:,} written now" if write_images or not left else "rendered when read"
     notice(
         f"{folder}: {counted(len(rows), 'content')} × {counted(len(columns), 'style')}, "
@@ -143,8 +159,35 @@ def _prepare(pool: str, name: str, picture: Image.Image) -> dict[str, np.ndarray
     return {input_path(pool, name): square(picture)}
 
 
-def _paths(grid: Grid) -> Iterator[str]:
-    return (pair_path(content, style) for content in grid.contents for style in grid.styles)
+class _Choice(NamedTuple):
+    stylizer: str | None
+    weights: str | None
+    precision: str
+
+    def load(self, worker: Worker) -> tuple[Stylizer, dict[str, str]]:
+        return worker.load(
+            load_stylizer, self.stylizer, self.weights, worker.device, self.precision
+        )
+
+
+def _settings(choice: _Choice, worker: Worker) -> dict[str, str]:
+    return choice.load(worker)[1]
+
+
+class _Painter(NamedTuple):
+    """All that a worker needs to render the grid."""
+
+    folder: Path
+    recipe: dict[str, Any]
+    choice: _Choice
+
+    def grid(self, worker: Worker) -> Grid:
+        model, settings = self.choice.load(worker)
+        check_worker(settings, self.recipe)
+        return worker.load(Grid, self.folder, self.recipe, model)
+
+    def pictures(self, content: str, worker: Worker) -> Iterator[Picture]:
+        return self.grid(worker).pictures(content)
 
 
 def _label_table(contents: Members, styles: Members) -> pd.DataFrame:
@@ -154,7 +197,8 @@ def _label_table(contents: Members, styles: Members) -> pd.DataFrame:
     return table
 
 
-def _contact_sheet(grid: Grid, folder: Path) -> bytes:
+def _contact_sheet(painter: _Painter, worker: Worker) -> bytes:
+    grid, folder = painter.grid(worker), painter.folder
     contents, styles = spread(grid.contents, 6), spread(grid.styles, 6)
 
     def cell(row: int, column: int) -> np.ndarray | None:

@@ -1,17 +1,27 @@
 """Generating the abstraction spectrum."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
 from featstore.generators import spectrum
-from featstore.generators.output import SHEET, Output, claim, is_finished, read_pixels
+from featstore.generators.output import (
+    SHEET,
+    Output,
+    Picture,
+    check_worker,
+    claim,
+    is_finished,
+    read_pixels,
+)
 from featstore.generators.pools import (
     Members,
     Pool,
@@ -21,9 +31,10 @@ from featstore.generators.pools import (
     open_pool,
     stage_pool,
 )
-from featstore.generators.sdxl import Diffusion, Sdxl
+from featstore.generators.sdxl import BASE, CONTROLNET, Diffusion, Sdxl, locate
 from featstore.generators.sheets import contact_sheet, spread
 from featstore.labels.text import TEXT
+from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError, counted, some, unknown
 from featstore.runtime.files import PathLike
 from featstore.runtime.progress import notice
@@ -55,6 +66,7 @@ def generate_spectrum(
     lpips: bool = True,
     precision: str = "auto",
     device: str | None = None,
+    scheduler: str | None = None,
     seed: int = 42,
 ) -> pd.DataFrame:
     """Render every photograph at every λ into `out`, validate, and return the label table.
@@ -83,7 +95,8 @@ def generate_spectrum(
         batch_size: How many pictures SDXL renders together.
         lpips: Whether to validate with LPIPS as well as SSIM. Its first use downloads AlexNet.
         precision: For `sdxl`: `auto` (float16 on CUDA, else float32) or `float32`.
-        device: Where SDXL and LPIPS run. By default, the best present.
+        device: Where SDXL and LPIPS run. By default, the best present; SDXL uses every GPU.
+        scheduler: The address of a dask.distributed cluster that shares this file system.
         seed: With a picture's name and λ, this gives that picture's own seed.
     """
     lams, selection = spectrum.checked_lams(lam), Selection(per_category)
@@ -96,42 +109,77 @@ def generate_spectrum(
     for option, (value, least) in limits.items():
         if not least <= value < np.inf:
             raise FeatstoreError(f"{option} must be at least {least}, but it is {value}.")
-    if device is not None:
+    own_device = device if scheduler is None else None
+    if own_device is not None:
         from featstore.runtime.devices import choose_device
 
         choose_device(device)  # LPIPS would otherwise find a wrong name only after the rendering
+    model = None
+    if renderer == "sdxl":
+        sources = locate(weights or BASE), locate(controlnet or CONTROLNET)
+        model = _Model(diffusion, *sources, precision)
     with (
+        Workers(scheduler, device if model else "cpu", writes=[out]) as workers,
         claim(out, inputs=[photos, drawings or photos]) as output,
         open_pool(photos, "content", selection, password) as pool,
     ):
         folder = output.folder
         scenes = _stage_scenes(pool, output, drawings, password, size, canny_sigma)
-        sdxl = (
-            Sdxl(diffusion, weights, controlnet, device, precision) if renderer == "sdxl" else None
-        )
+        settings = workers.call(_settings, model) if model else {}
         recipe = {"generator": "spectrum", "renderer": renderer, "lam": lams, "size": size}
         recipe |= {"drawings": "given" if drawings else f"canny, sigma {canny_sigma:g}"}
-        recipe |= {**sdxl.settings, "seed": seed} if sdxl else {}
+        recipe |= {**settings, "seed": seed} if model else {}
         output.begin(
             recipe | {"contents": scenes},
             sources=[pool.container.location],
-            **(sdxl.sources if sdxl else {}),
+            **({"weights": model.weights, "controlnet": model.controlnet} if model else {}),
         )
         names, table = list(scenes), _label_table(scenes, lams)
         output.keep_labels(table)
         left = {path for path in table["path"] if not is_finished(folder, path)}
-        renders = spectrum.pictures(
-            folder, names, lams, left.__contains__, sdxl, batch_size=batch_size, seed=seed
+        shares = (
+            batch
+            for batch in spectrum.batches(folder, names, batch_size)
+            if any(path in left for name in batch for path in spectrum.scene_paths(name, lams))
         )
-        output.write_pictures(renders, len(left))
-        del sdxl, renders  # LPIPS needs the device's memory next
+        render = partial(_pictures, folder, recipe, model, seed)
+        output.write_pictures(workers, render, shares, len(left))
+        workers.close()  # LPIPS needs the device's memory next
         output.keep(SHEET, _contact_sheet(folder, names, lams))
-        _validate(output, names, lams, lpips, device)
+        _validate(output, names, lams, lpips, own_device)
     notice(
         f"{folder}: {counted(len(names), 'scene')} at {counted(len(lams), 'value')} of λ, "
         f"{counted(len(left), 'picture')} written now."
     )
     return table
+
+
+class _Model(NamedTuple):
+    diffusion: Diffusion
+    weights: str
+    controlnet: str
+    precision: str
+
+    def load(self, worker: Worker) -> Sdxl:
+        sources = self.weights, self.controlnet
+        return worker.load(Sdxl, self.diffusion, *sources, worker.device, self.precision)
+
+
+def _settings(model: _Model, worker: Worker) -> dict[str, Any]:
+    return model.load(worker).settings
+
+
+def _pictures(
+    folder: Path,
+    recipe: dict[str, Any],
+    model: _Model | None,
+    seed: int,
+    batch: list[str],
+    worker: Worker,
+) -> Iterator[Picture]:
+    sdxl = model.load(worker) if model else None
+    check_worker(sdxl.settings if sdxl else {}, recipe)
+    return spectrum.pictures(folder, batch, recipe["lam"], sdxl, seed)
 
 
 def _choose_renderer(name: str | None, diffusion: Diffusion, **models: PathLike | None) -> str:

@@ -1,32 +1,44 @@
 """One model's part in an `extract`: what it lacks, and copying or computing that."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from featstore.extraction.pipeline import Finished, Item, load, prepared, run_pipeline
+from featstore.extraction.decoders import Decoders, Item, decoding_processes, load
+from featstore.extraction.pipeline import SAMPLE, Finished, Pipeline, Trial
 from featstore.extraction.specs import Spec, parse_model
 from featstore.images.container import Container
+from featstore.images.folder import FolderContainer
+from featstore.operations.extract_tasks import (
+    NOT_FINITE,
+    Assignment,
+    Outcome,
+    Portions,
+    WriteChunks,
+    store_planes,
+)
 from featstore.operations.options import ExtractOptions
 from featstore.operations.reuse import copy_features, lenders, model_difference
+from featstore.runtime.cluster import Workers
 from featstore.runtime.errors import FeatstoreError, counted, some
 from featstore.runtime.progress import notice, progress
-from featstore.runtime.tasks import collector_paused
-from featstore.store.format import DIGEST, Manifest, Model, Slot
+from featstore.runtime.tasks import batched, collector_paused, free_device_memory
+from featstore.store.format import DIGEST, Manifest, Model
+from featstore.store.pieces import adopt, inbox
 from featstore.store.reader import Store
 from featstore.store.writer import Transaction, transaction
 
 if TYPE_CHECKING:
-    from featstore.extraction.extractor import Extractor
+    from featstore.extraction.extractor import Extractor, Wanted
 
-_SAMPLE = 6  # images on which 16-bit patches are compared with float32
-_NOT_FINITE = "its features are not finite"
+_WORTH_SPREADING = 8192  # images; one GPU does fewer in about the time that processes take to start
+_CANDIDATES = 768  # images sent to a worker for a trial
 
 
 def items_of(table: pd.DataFrame, rows: np.ndarray) -> Iterator[Item]:
@@ -44,7 +56,9 @@ class ModelRun:
         options: ExtractOptions,
         donor: Store | None,
         extractors: dict[str, "Extractor"],
+        workers: Workers,
     ) -> None:
+        self._workers = workers
         self.options, self.donor, self._extractors = options, donor, extractors
         if argument in manifest.models and not Path(argument, "config.json").exists():
             self.name, text = argument, manifest.models[argument].info.get("spec", "")
@@ -85,7 +99,9 @@ class ModelRun:
             with collector_paused():
                 from featstore.extraction.extractor import Extractor
 
-                self._extractors[self.name] = Extractor(self.spec, self.options.device)
+                # With a cluster, this copy only says what the model is.
+                device = "cpu" if self._workers.is_remote else self.options.device
+                self._extractors[self.name] = Extractor(self.spec, device)
         extractor = self._extractors[self.name]
         if self.stored and (difference := model_difference(self.stored.info, extractor.info)):
             raise self._refusal(f"was made with other {difference}")
@@ -121,7 +137,7 @@ class ModelRun:
         for row, reason in stored.failed.items() if stored else []:
             # Only a file that can be read now, and could not before, deserves another try.
             lacking[int(row)] = False
-            if not reason.startswith(_NOT_FINITE) and int(row) in listed:
+            if not reason.startswith(NOT_FINITE) and int(row) in listed:
                 [item] = items_of(table, np.array([int(row)]))
                 lacking[item.row] = not isinstance(load(container, item), str)
         lacking[changed] = True
@@ -138,27 +154,17 @@ class ModelRun:
         """The sample depends on the source alone, so a resumed run chooses as the first did."""
         from featstore.extraction.extractor import Wanted
 
-        spaced = listed[np.linspace(0, len(listed) - 1, _SAMPLE).astype(int)]
+        spaced = listed[np.linspace(0, len(listed) - 1, SAMPLE).astype(int)]
         order = table[DIGEST].iloc[np.concatenate([spaced, listed])].drop_duplicates().index
-        failures: list[str] = []
-
-        def decoded() -> Iterator[Any]:
-            for item, image in prepared(
-                container, items_of(table, order.to_numpy()), self.extractor
-            ):
-                if isinstance(image, str):
-                    failures.append(f"{item.path} ({image})")
-                else:
-                    yield image
-
-        self._sample = list(islice(decoded(), _SAMPLE))
+        asked = self.stored.info["precision"] if self.stored else self.options.precision
+        hoped = "mixed" if asked != "float32" and len(self.todo) else "float32"
+        wanted = Wanted(self.tokens, self.layers, hoped)
+        self._sample, failures, precision = self._trial(
+            container, items_of(table, order.to_numpy()), wanted
+        )
         if not self._sample:
             raise FeatstoreError(f"None of the images could be decoded: {some(failures, 3)}.")
-        asked = self.stored.info["precision"] if self.stored else self.options.precision
-        precision = "float32"
-        if asked != "float32" and len(self.todo):
-            precision = self.extractor.safe_precision(self._sample, self.tokens, self.layers)
-        self.wanted: Wanted = Wanted(self.tokens, self.layers, precision)
+        self.wanted = replace(wanted, precision=precision)
         if asked == "auto":
             lent = lenders(self.donor, self.extractor.info, "mixed", self.dtype)
             asked = (
@@ -170,6 +176,24 @@ class ModelRun:
                 f"{self.donor.path} has nothing for {self.name} to reuse: no model there has the "
                 "same weights and preprocessing, at this precision or better."
             )
+
+    def _trial(self, container: Container, items: Iterator[Item], wanted: "Wanted") -> Trial:
+        if not self._workers.is_remote:
+            return Pipeline(container, self.extractor).trial(items, wanted)
+        failures: list[str] = []
+        for candidates in batched(items, _CANDIDATES):
+            trial = self._workers.call(self._assignment(container, wanted).trial, candidates)
+            failures += trial.failures
+            if trial.sample:
+                break
+        return trial._replace(failures=failures)
+
+    def _assignment(self, container: Container, wanted: "Wanted") -> Assignment:
+        is_folder = isinstance(container, FolderContainer)
+        return Assignment(self.spec, self.extractor.info, container.location, is_folder, wanted)
+
+    def _spreads(self, count: int) -> bool:
+        return self._workers.is_remote or (count >= _WORTH_SPREADING and self._workers.count > 1)
 
     def new_bytes(self) -> int:
         """The size of the features that the store does not have yet."""
@@ -185,11 +209,13 @@ class ModelRun:
         """An estimate of the time `fill` will take, from running a few batches."""
         if not len(self.todo):
             return 0.0
-        self.extractor(self._sample, self.wanted)
-        rows, started = self.todo[: 3 * self.extractor.batch_size], time.monotonic()
-        items = items_of(table, rows)
-        run_pipeline(container, items, self.extractor, self.wanted, lambda _: None, lambda _: None)
-        return (time.monotonic() - started) * len(self.todo) / len(rows)
+        items = list(items_of(table, self.todo[:_CANDIDATES]))
+        if self._workers.is_remote:
+            pace = self._workers.call(self._assignment(container, self.wanted).pace, items)
+        else:
+            pace = Pipeline(container, self.extractor).pace(items, self.wanted)
+        sharing = max(1, self._workers.count) if self._spreads(len(self.todo)) else 1
+        return pace * len(self.todo) / sharing
 
     def register(self, change: Transaction) -> None:
         """Give the store this model's arrays and record."""
@@ -209,7 +235,7 @@ class ModelRun:
         """Copy what an image with the same bytes already has, and compute the rest."""
         if not len(todo):
             return
-        self._root = root
+        self._root, self._table = root, table
 
         def lacking() -> np.ndarray:
             return todo[~Store(root).done(self.name)[todo]]
@@ -223,38 +249,71 @@ class ModelRun:
         rows = lacking()
         twins = (digests.iloc[rows].duplicated() & (digests.iloc[rows] != "")).to_numpy()
         with progress(self.name, int((~twins).sum()), "images") as advance:
-            items = items_of(table, rows[~twins])
-            run_pipeline(container, items, self.extractor, self.wanted, self._save, advance)
+            self._compute(container, rows[~twins], advance)
         if twins.any():
             copied = copy_features(root, self.name, Store(root), digests.iloc[rows[twins]])
             self.counts["reused"] += copied
             # What is left are copies of images that failed, and they need their own record.
-            items = items_of(table, np.intersect1d(lacking(), rows[twins]))
-            run_pipeline(container, items, self.extractor, self.wanted, self._save, lambda _: None)
+            self._compute(container, np.intersect1d(lacking(), rows[twins]), lambda _: None)
         del self.extractor, self._extractors[self.name]
+        free_device_memory()
+
+    def _compute(
+        self, container: Container, rows: np.ndarray, advance: Callable[[int], object]
+    ) -> None:
+        tokens = Store(self._root).manifest.models[self.name].tokens
+        sizes = {name: token.chunk_rows for name, token in tokens.items()}
+        if self._spreads(len(rows)):
+            self._compute_on_workers(container, rows, sizes, advance)
+            return
+        processes = decoding_processes(self.extractor.device.type, len(rows))
+        with closing(Decoders(processes)) as decoders:
+            items = items_of(self._table, rows)
+            pipeline = Pipeline(container, self.extractor, decoders)
+            pipeline.run(items, self.wanted, self._save, advance, chunk_rows=max(sizes.values()))
 
     def _save(self, finished: Finished) -> None:
-        if not finished.items and not finished.failed:
-            return
-        rows = np.array([item.row for item in finished.items], np.int64)
-        features, sound = finished.features, np.ones(len(rows), bool)
-        for values in chain.from_iterable(features.values()):
-            sound &= (np.abs(values) <= np.finfo(self.dtype).max).all(axis=1)
-        failed = finished.failed | {
-            finished.items[index]: f"{_NOT_FINITE} in {self.dtype}"
-            for index in np.flatnonzero(~sound)
-        }
+        if items := [*finished.items, *finished.failed]:
+            with self._committing(items) as (change, outcomes):
+                outcomes += [
+                    store_planes(finished, self.name, self.layers, self.dtype, change.fill)
+                ]
+
+    def _compute_on_workers(
+        self,
+        container: Container,
+        rows: np.ndarray,
+        sizes: dict[str, int],
+        advance: Callable[[int], object],
+    ) -> None:
+        count, assignment = max(1, self._workers.count), self._assignment(container, self.wanted)
+        portions = Portions(rows, max(sizes.values()), count)
+        tasks = (list(items_of(self._table, portion)) for portion in portions)
+        with inbox(self._root, self.name) as folder:
+            each = len(rows) // count
+            task = WriteChunks(assignment, self._sample, self.name, self.dtype, sizes, folder, each)
+            for items, delivery in self._workers.map(task, tasks):
+                with self._committing(items) as (change, outcomes):
+                    for piece in delivery.pieces:
+                        adopt(change, piece)
+                        piece.file.unlink(missing_ok=True)
+                    outcomes += delivery.outcomes
+                portions.learn(len(items), delivery.seconds)
+                advance(len(items))
+
+    @contextmanager
+    def _committing(self, items: list[Item]) -> Iterator[tuple[Transaction, list[Outcome]]]:
+        """A transaction for the items' features, and a list for what became of them."""
+        outcomes: list[Outcome] = []
         with transaction(self._root) as change:
-            items = [*finished.items, *finished.failed]
             change.expect([item.row for item in items], [item.digest for item in items])
-            for token, array in features.items():
-                for layer, values in zip(self.layers, array, strict=True):
-                    change.fill(Slot(self.name, token, layer), rows[sound], values[sound])
-            change.forgive(self.name, rows[sound])
-            change.manifest.models[self.name].failed |= {
-                str(item.row): reason for item, reason in failed.items()
-            }
-        self.counts["extracted"] += int(sound.sum())
+            yield change, outcomes
+            for rows, failed in outcomes:
+                change.forgive(self.name, rows)
+                change.manifest.models[self.name].failed |= {
+                    str(row): reason for row, reason in failed.items()
+                }
+        self.counts["extracted"] += sum(len(outcome.rows) for outcome in outcomes)
 
     def report(self, store: Store, listed: np.ndarray) -> dict[str, int]:
         """Name the rows that failed or are still to do; fail if the source gave no features."""

@@ -3,15 +3,20 @@
 Rows within `tolerance` of one another are tied, and a tie is scored without regard to row order:
 a top-k metric is its expectation over all orders, and in full mAP each tied row has the precision
 at the tie's end.
+
+The arithmetic uses only what NumPy and torch spell alike, so that a GPU runs the same lines.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 _NEGLIGIBLE = 1e-5
+
+Array = Any
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,24 @@ class Metrics:
         return sorted({1, *self.k})
 
 
+def _search_rows(ranked: Array, low: Array, high: Array) -> Array:
+    found = np.empty((2, *low.shape), np.float64)
+    for query, values in enumerate(ranked):
+        found[0, query] = values.searchsorted(low[query], "left")
+        found[1, query] = values.searchsorted(high[query], "right")
+    return found
+
+
 def score_ranks(
-    distances: np.ndarray,
-    relevant: np.ndarray,
-    n_relevant: np.ndarray,
-    tolerance: np.ndarray,
+    distances: Array,
+    relevant: Array,
+    n_relevant: Array,
+    tolerance: Array,
     metrics: Metrics,
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    *,
+    xp: Any = np,
+    count: Callable[[Array, Array, Array], Array] = _search_rows,
+) -> tuple[dict[str, Array], Array]:
     """Each metric as (query,), and whether ties made any of a query's values uncertain.
 
     Args:
@@ -40,18 +56,17 @@ def score_ranks(
         relevant: (query, r), ascending: the relevant ones among those, padded with infinity.
         n_relevant: (query,), the relevant rows in the whole gallery.
         tolerance: (query, 1).
+        xp: The arrays' library, NumPy or torch.
+        count: Of values (query, m), how many are below each `low` and how many at most each `high`,
+            both (query, r) float64. One that needs no order frees `distances` from having any.
     """
-    present = np.isfinite(relevant)
-    tolerance = tolerance.astype(relevant.dtype)
+    present = xp.isfinite(relevant)
+    tolerance = xp.asarray(tolerance, dtype=relevant.dtype)
     low, high = relevant - tolerance, relevant + tolerance
     # Each relevant row's tie covers the ranks after `before` and up to `upto`.
-    before, upto, hits_before, hits_upto = np.empty((4, *relevant.shape), np.float64)
-    for query, (ranked, hits) in enumerate(zip(distances, relevant, strict=True)):
-        before[query] = ranked.searchsorted(low[query], "left")
-        upto[query] = ranked.searchsorted(high[query], "right")
-        hits_before[query] = hits.searchsorted(low[query], "left")
-        hits_upto[query] = hits.searchsorted(high[query], "right")
-    size, tied_hits = np.maximum(upto - before, 1), hits_upto - hits_before
+    before, upto = count(distances, low, high)
+    hits_before, hits_upto = count(relevant, low, high)
+    size, tied_hits = (upto - before).clip(min=1), hits_upto - hits_before
     precision = hits_upto / upto * present
     # Were the tie only rounding, the row's precision could be anywhere between these two.
     leeway = (
@@ -62,29 +77,30 @@ def score_ranks(
     if metrics.full_map:
         scores["map"] = precision.sum(axis=1) / n_relevant
 
-    harmonic = _harmonic(distances.shape[1])
+    harmonic = xp.asarray(_harmonic(distances.shape[1]), device=relevant.device)
 
-    def truncated(cutoff: np.ndarray | int, divisor: np.ndarray) -> np.ndarray:
+    def truncated(cutoff: Array, divisor: Array) -> Array:
         # Most rows are alone in their tie, and their precision is known already.
-        found = precision * (upto <= cutoff)
-        at = np.nonzero((size > 1) & (before < cutoff) & present)
-        query, ahead, tie = at[0], before[at].astype(int), size[at]
-        places = np.minimum(np.broadcast_to(cutoff, (len(size), 1))[query, 0] - ahead, tie)
+        found = precision * (upto <= cutoff[:, None])
+        at = xp.where((size > 1) & (before < cutoff[:, None]) & present)
+        query, ahead, tie = at[0], before[at], size[at]
+        places = xp.minimum(cutoff[query] - ahead, tie)
         # At the tie's place t, a relevant row has hits_before + 1 + (t − 1) · share hits so far.
         share = (tied_hits[at] - 1) / (tie - 1)
-        span = harmonic[ahead + places.astype(int)] - harmonic[ahead]
+        first, last = (xp.asarray(n, dtype=xp.int64) for n in (ahead, ahead + places))
+        span = harmonic[last] - harmonic[first]
         found[at] = (share * places + (hits_before[at] + 1 - share * (ahead + 1)) * span) / tie
         moves = leeway[at] + precision[at] * ((places < tie) & (tied_hits[at] < tie))
-        np.maximum(doubt, np.bincount(query, moves, len(doubt)) / divisor, out=doubt)
+        doubt[:] = xp.maximum(doubt, xp.bincount(query, moves, len(doubt)) / divisor)
         return found.sum(axis=1) / divisor
 
-    scores["map_at_r"] = truncated(n_relevant[:, None], n_relevant)
+    scores["map_at_r"] = truncated(n_relevant, n_relevant)
     for k in metrics.cutoffs:
-        recall = _expected_hit(k - before[:, 0], size[:, 0], tied_hits[:, 0]) * present[:, 0]
+        recall = _expected_hit(k - before[:, 0], size[:, 0], tied_hits[:, 0], xp) * present[:, 0]
         scores[f"recall_at_{k}"] = recall
         doubt[(recall > 0) & (recall < 1)] = 1
         if k > 1:
-            scores[f"map_at_{k}"] = truncated(k, np.minimum(n_relevant, k))
+            scores[f"map_at_{k}"] = truncated(xp.full_like(n_relevant, k), n_relevant.clip(max=k))
     return scores, doubt > _NEGLIGIBLE
 
 
@@ -94,13 +110,13 @@ def _harmonic(most: int) -> np.ndarray:
     return np.cumulative_sum(1 / np.arange(1, most + 1), include_initial=True)
 
 
-def _expected_hit(draws: np.ndarray, size: np.ndarray, hits: np.ndarray) -> np.ndarray:
+def _expected_hit(draws: Array, size: Array, hits: Array, xp: Any) -> Array:
     """The chance of a relevant row among `draws` from a tie of `size` rows, `hits` relevant."""
-    draws = np.clip(draws, 0, size)
-    miss = np.ones(len(draws))
-    for drawn in range(int(draws.max(initial=0))):
-        odds = np.maximum(size - hits - drawn, 0) / np.maximum(size - drawn, 1)
-        miss *= np.where(drawn < draws, odds, 1)
+    draws = xp.minimum(draws.clip(min=0), size)
+    miss = xp.ones_like(draws)
+    for drawn in range(int(draws.max())):
+        odds = (size - hits - drawn).clip(min=0) / (size - drawn).clip(min=1)
+        miss *= xp.where(drawn < draws, odds, 1.0)
     return 1 - miss
 
 

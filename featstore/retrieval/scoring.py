@@ -19,6 +19,7 @@ from featstore.runtime.tasks import cores, map_ahead
 _BLOCK_VALUES = 4_000_000  # distances held by each thread
 _FAISS_DEPTH = 1024  # beyond so many neighbours, sorting everything is faster than a heap
 _SPARE = 8  # neighbours fetched beyond the last cutoff, to see whether a tie crosses it
+_WORTH_A_GPU = 10**8  # pairs; the CPU ranks fewer in less time than importing torch takes
 _libraries = cache(ThreadpoolController)
 
 
@@ -34,7 +35,9 @@ class Task:
     """If false, rank by inner product."""
 
 
-class _Ranker:
+class Ranker:
+    """A gallery, and blocks of queries scored against it on the CPU."""
+
     def __init__(self, features: Rows, task: Task, metrics: Metrics) -> None:
         self.task, self.metrics = task, metrics
         # Sorted by class, a query's relevant rows are one slice of the gallery.
@@ -54,6 +57,11 @@ class _Ranker:
             )
         return barred
 
+    def relevant_columns(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each query's class starts and stops in the gallery."""
+        classes = self.task.classes[rows]
+        return self.classes.searchsorted(classes), self.classes.searchsorted(classes, "right")
+
     def full(self, rows: np.ndarray, counts: np.ndarray, dtype: type) -> tuple[dict, np.ndarray]:
         """Rank the whole gallery. Only values are sorted, which is far faster than indices."""
         queries = self.space.as_queries(rows)
@@ -62,8 +70,7 @@ class _Ranker:
         distances[own >= 0, own[own >= 0]] = np.inf
         if self.excluded:
             distances[self.barred(rows, slice(None))] = np.inf
-        starts = self.classes.searchsorted(self.task.classes[rows], "left")
-        stops = self.classes.searchsorted(self.task.classes[rows], "right")
+        starts, stops = self.relevant_columns(rows)
         relevant = np.full((len(rows), (stops - starts).max()), np.inf, dtype)
         for query, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
             relevant[query, : stop - start] = distances[query, start:stop]
@@ -115,8 +122,13 @@ def count_matches(task: Task) -> tuple[np.ndarray, np.ndarray]:
     return allowed([task.classes], task.exclude_same), allowed([], task.exclude_same)
 
 
-def score_queries(features: Rows, task: Task, metrics: Metrics) -> dict[str, np.ndarray]:
-    """Each metric, and chance, as (query,). A query with no relevant row has NaN."""
+def score_queries(
+    features: Rows, task: Task, metrics: Metrics, *, device: str | None = "cpu"
+) -> dict[str, np.ndarray]:
+    """Each metric, and chance, as (query,). A query with no relevant row has NaN.
+
+    A large task is ranked on `device` if that is a CUDA GPU; None is the best present.
+    """
     n_relevant, n_gallery = count_matches(task)
     # Queries with equally many relevant rows share a block, so that little of it is padding.
     scored = np.argsort(n_relevant, kind="stable")[np.count_nonzero(n_relevant == 0) :]
@@ -130,7 +142,7 @@ def score_queries(features: Rows, task: Task, metrics: Metrics) -> dict[str, np.
                 out[name] = np.full(len(task.queries), np.nan)
             out[name][queries] = values
 
-    ranker, n_barred = _Ranker(features, task, metrics), len(task.gallery) - int(n_gallery.min())
+    ranker, n_barred = Ranker(features, task, metrics), len(task.gallery) - int(n_gallery.min())
 
     def rank(scored: np.ndarray, dtype: type, advance: Callable[[int], object]) -> np.ndarray:
         """Score these queries, and return those that need float64."""
@@ -156,6 +168,15 @@ def score_queries(features: Rows, task: Task, metrics: Metrics) -> dict[str, np.
         return np.concatenate(again)
 
     with progress("Ranking", len(scored), "queries") as advance:
+        if device != "cpu" and len(scored) * len(task.gallery) >= _WORTH_A_GPU:
+            from featstore.retrieval.on_device import score_on_device
+
+            rows, done = task.queries[scored], 0
+            for block, scores in score_on_device(ranker, rows, n_relevant[scored], device):
+                keep(scored[block], scores)
+                advance(block.stop - done)
+                done = block.stop
+            scored = scored[done:]
         rank(rank(scored, np.float32, advance), np.float64, advance)
     found = np.flatnonzero(n_relevant)
     keep(found, chance_levels(n_relevant[found], n_gallery[found]))

@@ -69,8 +69,12 @@ class Space:
 
     @cached_property
     def _exact_points(self) -> np.ndarray:
-        parts = blocks(len(self._gallery), 2048)
-        return np.concatenate([self._as_points(self._gallery[block]) for block in parts])
+        return np.concatenate([points for _, points in self.exact_blocks()])
+
+    def exact_blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """`points` in float64, a block at a time."""
+        for block in blocks(len(self._gallery), 2048):
+            yield block, self._as_points(self._gallery[block])
 
     def as_queries(self, rows: np.ndarray) -> np.ndarray:
         """(n, feature + 1) float64, whose product with `points` is the distance."""
@@ -85,8 +89,8 @@ class Space:
         if 2 * self.points.nbytes <= _IN_MEMORY:
             return queries @ self._exact_points.T
         out = np.empty((len(queries), len(self._gallery)))
-        for block in blocks(len(self._gallery), 2048):
-            out[:, block] = queries @ self._as_points(self._gallery[block]).T
+        for block, points in self.exact_blocks():
+            out[:, block] = queries @ points.T
         return out
 
     def rounding(self, queries: np.ndarray, dtype: type) -> np.ndarray:

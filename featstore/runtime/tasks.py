@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -41,6 +41,14 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def free_device_memory() -> None:
+    """Give a GPU back what dropped models held."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Consecutive lists of `size` items; the last may be shorter."""
     iterator = iter(items)
@@ -50,7 +58,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def map_ahead(
     function: Callable[[T], R], items: Iterable[T], *, workers: int, ahead: int
-) -> Iterator[R]:
+) -> Generator[R, None, None]:
     """`map` on threads, in order, with at most `ahead` results waiting."""
     pool = ThreadPoolExecutor(workers)
     waiting: deque[Future[R]] = deque()

@@ -1,6 +1,5 @@
 """A task's side of `cluster.Workers`: its device, and what its process keeps between tasks."""
 
-import gc
 import os
 import pickle
 import sys
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.files import locked
-from featstore.runtime.tasks import collector_paused, cores, limit_cores
+from featstore.runtime.tasks import collector_paused, cores, free_device_memory, limit_cores
 
 R = TypeVar("R")
 
@@ -40,10 +39,7 @@ class Worker:
         """Let go of what these loaders, or all, have made. What has a `close` is closed."""
         for loader in loaders or list(self._loaded):
             getattr(self._loaded.pop(loader, (None, None))[1], "close", lambda: None)()
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+        free_device_memory()
 
 
 class Order(NamedTuple):

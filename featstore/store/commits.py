@@ -66,7 +66,7 @@ def is_vacant(path: Path) -> bool:
 def scratch_beside(path: Path) -> Iterator[Path]:
     """Yield an unused name on the same disk as `path`, and remove whatever is left under it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = _beside(path)
+    temporary = beside(path)
     try:
         yield temporary
     finally:
@@ -85,7 +85,7 @@ def building(path: Path) -> Iterator[Path]:
 
 def discard(folder: Path) -> None:
     """Delete a store without ever leaving part of it under its name."""
-    shutil.rmtree(folder.replace(_beside(folder)))
+    shutil.rmtree(folder.replace(beside(folder)))
 
 
 def sweep(path: Path) -> None:
@@ -100,5 +100,6 @@ def _remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def _beside(path: Path) -> Path:
+def beside(path: Path) -> Path:
+    """An unused name, which `sweep` knows for a leftover of `path`."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_UNFINISHED}")

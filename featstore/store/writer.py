@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from featstore.store.mirror import BLOSC, mirror_files
 from featstore.store.rows import decode_rows, encode_rows, label_names, no_rows
 
 _MOST_CHUNKS = 128  # a layer with more is rewritten in larger chunks, if they can be larger
+_digests: dict[str, pd.Series] = {}  # of the last row table, which a GPU's saves would keep reading
 
 
 class Transaction:
@@ -48,8 +49,11 @@ class Transaction:
 
     def expect(self, rows: Collection[int], digests: Collection[str]) -> None:
         """Make sure that these rows still stand for the images that a writer has worked on."""
-        with open_file(self.root, self.manifest, fmt.rows_key(self.manifest.rows)) as file:
-            stored = decode_rows(file.read(), [fmt.DIGEST])[fmt.DIGEST]
+        if (stored := _digests.get(self.manifest.rows)) is None:
+            with open_file(self.root, self.manifest, fmt.rows_key(self.manifest.rows)) as file:
+                stored = decode_rows(file.read(), [fmt.DIGEST])[fmt.DIGEST]
+            _digests.clear()
+            _digests[self.manifest.rows] = stored
         if stored.reindex(list(rows)).tolist() != list(digests):
             raise FeatstoreError(
                 f"Another process replaced or pruned rows of {self.root}. Run the command again."
@@ -147,18 +151,24 @@ class Transaction:
 
     def put_chunk(self, slot: Slot, chunk: int, data: np.ndarray | None) -> None:
         """Stage a whole chunk (chunk_rows, width), or its removal."""
-        plane, key = self.manifest.plane(slot), self.manifest.chunk_key(slot, chunk)
+        plane, checksum = self.manifest.plane(slot), None if data is None else digest(data)
         plane.chunks += [None] * (chunk + 1 - len(plane.chunks))
-        checksum = None if data is None else digest(data)
         if checksum == plane.chunks[chunk]:
             return
-        plane.chunks[chunk] = self.manifest.journal[key] = checksum
+        key = self.record_chunk(slot, chunk, checksum)
         if checksum:
             if self.manifest.models[slot.model].compressed:
                 from numcodecs import Blosc
 
                 data = Blosc(**BLOSC, shuffle=Blosc.SHUFFLE).encode(data)
             commits.stage(self.root, self.manifest, key, data, checksum)
+
+    def record_chunk(self, slot: Slot, chunk: int, checksum: str | None) -> str:
+        """Enter a chunk in the manifest, and give the key under which to stage its file."""
+        plane, key = self.manifest.plane(slot), self.manifest.chunk_key(slot, chunk)
+        plane.chunks += [None] * (chunk + 1 - len(plane.chunks))
+        plane.chunks[chunk] = self.manifest.journal[key] = checksum
+        return key
 
     def _by_chunk(
         self, slot: Slot, rows: np.ndarray
@@ -258,13 +268,22 @@ def finish_commit(root: Path) -> None:
             pass
 
 
-def sole_writer(root: Path, model: str) -> AbstractContextManager[None]:
+@contextmanager
+def sole_writer(root: Path, model: str) -> Iterator[None]:
     """Claim a model. Commits stay safe without this; it stops two jobs doing the same work."""
-    return locked(
-        _state(root) / f"model-{digest(model.encode())[:16]}.lock",
+    with locked(
+        model_file(root, model),
         refusal=f"Another process is writing the model {model!r} in {root}. "
         "Wait for it to finish, or stop it.",
-    )
+    ):
+        with suppress(OSError):  # the workers of a killed run may still be adding to its folder
+            commits.sweep(model_file(root, model))
+        yield
+
+
+def model_file(root: Path, model: str) -> Path:
+    """The lock of a model's writer."""
+    return _state(root) / f"model-{digest(model.encode())[:16]}.lock"
 
 
 def _state(root: Path) -> Path:
