@@ -1,9 +1,12 @@
 """Splits of a store's rows. They are saved, so that adding images moves no value across."""
 
+from collections.abc import Iterable
+
+import numpy as np
 import pandas as pd
 
 from featstore.labels.tables import label_name
-from featstore.labels.text import as_text
+from featstore.labels.text import TEXT, as_text
 from featstore.probes import splits
 from featstore.probes.splits import Sides
 from featstore.runtime.errors import FeatstoreError, counted, some
@@ -25,28 +28,58 @@ def split_name(store: Store, split: str) -> str:
     return name
 
 
-def split_rows(store: Store, split: str, label: str, seed: int, *, final: bool) -> Sides:
-    """A split's two sides. If `final`, it is saved, and anything odd about it is announced."""
+def split_rows(
+    store: Store, split: str, label: str, seed: int, *, final: bool, numeric: bool = False
+) -> Sides:
+    """A split's two sides. If `final`, it is saved, and anything odd about it is announced.
+
+    `numeric` says that the label is a quantity, whose values need not be classes.
+    """
     if split == splits.JOINT:
-        one, other = (split_rows(store, s, label, seed, final=final) for s in splits.JOINT_PARTS)
-        return Sides(one.train & other.train, one.held_out & other.held_out)
-    table, digests = store.label_text, store.row_table[DIGEST]
-    unit, *grouping = splits.split_labels(split, label)
-    if split == "rows" and unit in table and table[unit].notna().any():
+        return _jointly(split_rows(store, s, label, seed, final=final) for s in splits.JOINT_PARTS)
+    table = store.label_text
+    if split == "rows" and (unit := "partition") in table and table[unit].notna().any():
         sides = splits.follow_partition(table[unit])
     else:
-        groups = table.get(grouping[0] if grouping else None, pd.Series("", table.index))
-        if split == "rows":
-            # Images are told apart by their bytes, so exact duplicates fall on one side.
-            unit, units = label, digests.where(digests != "", table["path"]).where(groups.notna())
-        else:
-            units = as_text(table[unit]).rename(unit)
-            splits.check_nested(units, groups.rename(f"{unit}_category"))
+        unit, units, groups = _units(store, split, label, numeric)
         name = f"split-{digest_json([split, unit, seed])[:16]}.parquet"
         sides = splits.sides_of(units, _held_out(store, name, units, groups, seed, final))
     if final:
         _announce(store, sides, split, label, unit)
     return sides
+
+
+def split_again(
+    store: Store, split: str, label: str, seed: int, rows: np.ndarray, *, numeric: bool
+) -> Sides:
+    """The split's rule applied to its own training `rows`, for validation. Masks over `rows`."""
+    if split == splits.JOINT:
+        parts = splits.JOINT_PARTS
+        return _jointly(split_again(store, s, label, seed, rows, numeric=numeric) for s in parts)
+    units, groups = (column.iloc[rows] for column in _units(store, split, label, numeric)[1:])
+    unsaved = pd.Series([], pd.Index([], TEXT), bool)
+    return splits.sides_of(units, splits.hold_out(units, groups, seed, unsaved)[0])
+
+
+def _jointly(parts: Iterable[Sides]) -> Sides:
+    one, other = parts
+    return Sides(one.train & other.train, one.held_out & other.held_out)
+
+
+def _units(store: Store, split: str, label: str, numeric: bool) -> tuple[str, pd.Series, pd.Series]:
+    """The label that a split is saved under, what it keeps together, and within which groups."""
+    table, digests = store.label_text, store.row_table[DIGEST]
+    unit, *grouping = splits.split_labels(split, label)
+    ungrouped = pd.Series("", table.index)
+    groups = table.get(grouping[0] if grouping else None, ungrouped)
+    if split != "rows":
+        units = as_text(table[unit]).rename(unit)
+        splits.check_nested(units, groups.rename(f"{unit}_category"))
+        return unit, units, groups
+    # Images are told apart by their bytes, so exact duplicates fall on one side.
+    units = digests.where(digests != "", table["path"]).where(groups.notna())
+    # Value by value, a quantity's rare values would never be held out.
+    return label, units, ungrouped if numeric and groups.value_counts().min() < 5 else groups
 
 
 def _announce(store: Store, sides: Sides, split: str, label: str, unit: str) -> None:
