@@ -10,6 +10,7 @@ from featstore.runtime.errors import FeatstoreError as FeatstoreError
 from featstore.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from featstore.operations.compare import compare as compare
     from featstore.operations.demo import demo as demo
     from featstore.operations.embed import embed as embed
     from featstore.operations.embed import load_probe as load_probe
@@ -20,16 +21,22 @@ if TYPE_CHECKING:
     from featstore.operations.generate_grid import render_pair as render_pair
     from featstore.operations.generate_spectrum import generate_spectrum as generate_spectrum
     from featstore.operations.import_features import import_features as import_features
+    from featstore.operations.index import index as index
     from featstore.operations.probe import probe as probe
+    from featstore.operations.search import search as search
     from featstore.operations.verify import verify as verify
+    from featstore.service.server import serve as serve
     from featstore.store.reader import Store as Store
     from featstore.store.reader import open as open
     from featstore.store.view import as_dataset as as_dataset
     from featstore.store.view import select as select
+    from featstore.studies.report import report as report
+    from featstore.studies.study import study as study
 
 _HOMES = {
     "Store": "store.reader",
     "as_dataset": "store.view",
+    "compare": "operations.compare",
     "demo": "operations.demo",
     "embed": "operations.embed",
     "evaluate": "operations.evaluate",
@@ -38,11 +45,16 @@ _HOMES = {
     "generate_grid": "operations.generate_grid",
     "generate_spectrum": "operations.generate_spectrum",
     "import_features": "operations.import_features",
+    "index": "operations.index",
     "load_probe": "operations.embed",
     "open": "store.reader",
     "probe": "operations.probe",
     "render_pair": "operations.generate_grid",
+    "report": "studies.report",
+    "search": "operations.search",
     "select": "store.view",
+    "serve": "service.server",
+    "study": "studies.study",
     "verify": "operations.verify",
 }
 

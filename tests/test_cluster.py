@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from featstore import FeatstoreError
 from featstore.runtime import scheduler
 from featstore.runtime.cluster import Workers
 from featstore.runtime.processes import Helper
+from featstore.runtime.worker import _claim
 
 
 def check_spread(workers):
@@ -59,6 +61,13 @@ def test_a_helper_that_dies_is_replaced_but_not_for_ever(tmp_path):
     assert (tmp_path / "died").exists()
     with pytest.raises(FeatstoreError, match=r"died 3 times.*status 7"):
         helper.call(os._exit, 7)
+
+
+def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with closing(Helper(1)) as first, closing(Helper(1)) as second:
+        found = [helper.call(_claim, "cuda:0", "cuda:1") for helper in (first, second, first)]
+    assert found == ["cuda:0", "cuda:1", "cuda:0"]
 
 
 def test_a_cluster_runs_tasks(cluster, tmp_path):  # noqa: F811

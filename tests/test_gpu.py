@@ -84,6 +84,13 @@ def test_a_graph_that_is_wrong_or_cannot_be_made_is_not_used(fault, monkeypatch,
     assert capsys.readouterr().err.count("without a CUDA graph") == 1
 
 
+def test_a_batch_that_arrives_wrong_is_noticed(device, tiny, monkeypatch):
+    extractor, real = Extractor(Spec(tiny), device), extractors.upload
+    monkeypatch.setattr(extractors, "upload", lambda images, place: real(images[::-1], place))
+    with pytest.raises(FeatstoreError, match="did not reach"):
+        extractor(inputs(extractor, 3), WANTED)
+
+
 def test_the_batch_size_backs_off(device, tiny, monkeypatch, capsys):
     extractor, real, most = Extractor(Spec(tiny), device), extractors.upload, [20]
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import featstore
-from featstore.cli import analysis, generators, stores
+from featstore.cli import analysis, comparing, generators, service, stores, studies
 from featstore.runtime.tables import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -15,6 +15,12 @@ app.command()(analysis.demo)
 app.command()(stores.extract)
 app.command()(analysis.probe)
 app.command()(analysis.evaluate)
+app.command()(studies.study)
+app.command()(studies.report)
+app.command()(comparing.compare)
+app.command()(service.search)
+app.command()(service.index)
+app.command()(service.serve)
 app.command()(stores.info)
 app.command()(stores.verify)
 app.command()(stores.export)

@@ -6,13 +6,19 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 import featstore
-from featstore.cli.common import Device, Json, Layers, StorePath, given, show
+from featstore.cli.common import Device, Json, Layers, Scheduler, StorePath, given, show
 from featstore.runtime.tables import score_table
 
 Models = Annotated[list[str] | None, Option(help="Repeatable. Default: every stored model.")]
 Token = Annotated[str | None, Option(help="cls, patch_mean or gram. Default: cls.")]
 FinalNorm = Annotated[bool, Option("--final-norm", help="Apply the model's final norm first.")]
 Seed = Annotated[int | None, Option(help="Default: 42.")]
+Seeds = Annotated[list[int] | None, Option(help="Repeatable. Default: 42.")]
+Labels = Annotated[
+    list[str] | None, Option(help="Repeatable. Default: content and style, or category.")
+]
+RecipeName = Annotated[str | None, Option(help="study or tuned. Default: study.")]
+Sample = Annotated[int | None, Option(help="Score only so many queries. Default: all.")]
 
 
 def demo(
@@ -30,22 +36,33 @@ def probe(
     context: Context,
     store: StorePath,
     model: Models = None,
-    label: Annotated[
-        list[str] | None, Option(help="Repeatable. Default: content and style, or category.")
+    label: Labels = None,
+    head: Annotated[
+        str | None, Option(help="logistic or ridge: predict the label. Default: retrieve by it.")
+    ] = None,
+    strength: Annotated[
+        list[float] | None, Option(help="A head's regularisation, to choose among; repeatable.")
     ] = None,
     layer: Layers = None,
     dim: Annotated[list[int] | None, Option(help="Output width; repeatable. Default: 256.")] = None,
     split: Annotated[
-        list[str] | None, Option(help="instance, style, rows or a label; repeatable.")
+        list[str] | None,
+        Option(help="instance, style, instance+style, rows or a label; repeatable."),
     ] = None,
-    seed: Seed = None,
+    seed: Seeds = None,
     token: Token = None,
     final_norm: FinalNorm = False,
+    sample: Sample = None,
+    recipe: RecipeName = None,
+    control: Annotated[
+        str | None, Option(help="random (a projection) or shuffled (labels), in place of a probe.")
+    ] = None,
     loss: Annotated[str | None, Option(help="focal or infonce. Default: focal.")] = None,
     epochs: Annotated[int | None, Option(help="Default: 10, or 500 steps if more.")] = None,
     steps: Annotated[int | None, Option(help="In place of --epochs.")] = None,
     lr: Annotated[float | None, Option(help="Peak learning rate. Default: 0.001.")] = None,
     device: Device = None,
+    scheduler: Scheduler = None,
     json: Json = False,
 ) -> None:
     """Train linear probes, and score each on held-out rows beside the raw features."""

@@ -136,17 +136,26 @@ class Extractor:
     def _features(
         self, images: list[Tensor], tokens: list[str], layers: list[int], dtype: torch.dtype
     ) -> Pending:
+        def enqueue(part: list[Tensor]) -> list[Callable[[], np.ndarray]]:
+            batch = upload(part, self.device)
+            echo = batch[:, -1, -1].clone()
+            return list(map(download, [*self._forward(batch, tokens, layers, dtype), echo]))
+
         parts = None
         while parts is None:
             with suppress(torch.OutOfMemoryError), torch.inference_mode(), true_float32():
-                parts = [
-                    [download(array) for array in self._forward(batch, tokens, layers, dtype)]
-                    for batch in batched(images, self.batch_size)
-                ]
+                parts = [enqueue(part) for part in batched(images, self.batch_size)]
             if parts is None:  # only now has the error let go of the failed pass's tensors
                 self._back_off(len(images))
 
         def collect() -> dict[str, np.ndarray]:
+            # Each image's last row has been to the device and back, in step with its features.
+            sent = torch.stack([image[-1, -1] for image in images]).numpy()
+            if np.concatenate([part[-1]() for part in parts]).tobytes() != sent.tobytes():
+                raise FeatstoreError(
+                    f"A batch did not reach {self.device} as it was sent, and its features were "
+                    "not kept. Check the device and its driver, or use another --device."
+                )
             arrays = ([part[index]() for part in parts] for index in range(len(tokens)))
             return {
                 token: found[0] if len(found) == 1 else np.concatenate(found, axis=1)
@@ -168,10 +177,10 @@ class Extractor:
         notice(f"{self.device} ran out of memory. Going on in batches of {self.batch_size}.")
 
     def _forward(
-        self, images: list[Tensor], tokens: list[str], layers: list[int], dtype: torch.dtype
+        self, batch: Tensor, tokens: list[str], layers: list[int], dtype: torch.dtype
     ) -> list[Tensor]:
         """Each token's (layer, image, feature), on the device."""
-        pixels = self.backbone.pixels(upload(images, self.device))
+        pixels = self.backbone.pixels(batch)
         if self._weights is None:
             return self._pooled(partial(self.backbone.run, pixels), tokens, layers)
         if dtype not in self._passes:
@@ -184,7 +193,7 @@ class Extractor:
 
         # A library's embedding may talk to the host, so only the blocks go into a graph.
         inputs = [tensor for tensor in self.backbone.embed(pixels) if tensor is not None]
-        if not (can_capture(self.device) and len(images) == self.batch_size > 1):
+        if not (can_capture(self.device) and len(batch) == self.batch_size > 1):
             return blocks(*inputs)
         key = (*tokens, *layers, dtype, inputs[0].shape)
         return self._graphs.setdefault(key, Replayed(blocks))(*inputs)

@@ -1,5 +1,6 @@
 """What `probe` and `evaluate` share: which planes and rows to use, and scores computed once."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,8 @@ import pandas as pd
 
 from featstore.labels.filters import matches
 from featstore.probes.probe import Probe
-from featstore.probes.splits import split_labels
+from featstore.probes.splits import split_labels, split_units
+from featstore.retrieval.intervals import interval
 from featstore.retrieval.ranks import Metrics
 from featstore.retrieval.scoring import Task, count_matches, score_queries
 from featstore.retrieval.space import Rows
@@ -19,6 +21,8 @@ from featstore.runtime.progress import notice
 from featstore.store.final_norm import Mapped
 from featstore.store.format import DIGEST, Slot
 from featstore.store.reader import Store
+
+_OF_PROBE = ("n_train", "steps", "recipe", "control", "conditioning", "stopped_at")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,12 @@ class Question:
     exclude_same: tuple[str, ...] = ()
     by: str | None = None
     metrics: Metrics = field(default_factory=Metrics)
+    sample: int | None = None
+    """Score only so many of the queries, against the whole gallery."""
+
+    def __post_init__(self) -> None:
+        if self.sample is not None and self.sample < 1:
+            raise FeatstoreError(f"--sample must be at least 1; got {self.sample}.")
 
 
 def check_seed(seed: int) -> None:
@@ -73,10 +83,9 @@ class Scorer:
         """Say what about the rows bears on the scores."""
         for expression in {text for q in tasks for text in (q.query, q.gallery) if text}:
             matches(self.store.label_text, expression, warn=True)
-        digests = self.store.row_table[DIGEST]
-        files = pd.factorize(digests.where(digests != ""))[0]
         copied = (
-            count_matches(Task(files, task.queries, task.gallery))[0] for task in tasks.values()
+            count_matches(Task(self.files, task.queries, task.gallery))[0]
+            for task in tasks.values()
         )
         if twins := max(map(np.count_nonzero, copied)):
             notice(
@@ -89,6 +98,13 @@ class Scorer:
                 f"Leaving out {self.n_left_out:,} of {counted(len(self.store), 'row')}: "
                 f"unfinished or failed in {some(sorted(lacking))}."
             )
+
+    @cached_property
+    def files(self) -> np.ndarray:
+        """A code for each row, which exact copies of an image share."""
+        digests = self.store.row_table[DIGEST]
+        codes = pd.factorize(digests.where(digests != ""))[0]
+        return np.where(codes < 0, codes.max() + 1 + np.arange(len(codes)), codes)
 
     def codes(self, label: str) -> np.ndarray:
         """Each row's class, numbered in sorted order; −1 where the label is missing."""
@@ -107,14 +123,14 @@ class Scorer:
         return Mapped(self.plane(slot), norm) if norm else self.plane(slot)
 
     @cached_property
-    def _is_spectrum(self) -> bool:
+    def is_spectrum(self) -> bool:
         table = self.store.label_text
         marks = set(table["original"].dropna().str.lower().unique()) if "original" in table else {}
         return "lam" in table and marks == {"true", "false"}
 
     def filters(self, question: Question) -> tuple[str | None, str | None]:
         """On a spectrum, renders look for originals unless told otherwise."""
-        if self._is_spectrum:
+        if self.is_spectrum:
             return question.query or "not original", question.gallery or "original"
         return question.query, question.gallery
 
@@ -141,6 +157,9 @@ class Scorer:
             if expression and not len(sides[-1]):
                 matches(table, expression, warn=True)
                 raise FeatstoreError(f"None of {where} passes {expression!r}. {repair}")
+        if question.sample:
+            drawn = np.random.default_rng(42 if question.seed is None else question.seed)
+            sides[0] = np.sort(drawn.permutation(sides[0])[: question.sample])
         excluded = [self.codes(name) for name in question.exclude_same]
         task = Task(self.codes(label), sides[0], sides[1], excluded)
         where += f" that pass {gallery!r}" if gallery else ""
@@ -161,66 +180,116 @@ class Scorer:
         filters = filter(None, self.filters(question))
         return self.store.saved.inputs(slot, filter(None, labels), filters)
 
+    def clusters(self, question: Question, task: Task) -> list[np.ndarray]:
+        """What an interval resamples: each query's class, and whatever the split holds out."""
+        units = split_units(question.split) if question.split else []
+        return [self.codes(name)[task.queries] for name in dict.fromkeys([question.label, *units])]
+
     def score(
         self, slot: Slot, question: Question, task: Task, probe: Probe | None = None
     ) -> list[dict[str, Any]]:
         """One record, or one for each group of `by`; read from the store if it is saved there."""
-        saved = self.store.saved
-        inputs = [self.inputs(slot, question), *([probe.inputs] if probe else [])]
-        # Where another plane has cost this one rows, the score lasts only while that one stays so.
-        own = self.store.filled(slot)
-        inputs += [saved.inputs(other, [], []) for other, done in self._gaps if (own & ~done).any()]
-        rows = [digest(task.queries), digest(task.gallery)]
-        key = [inputs, rows, asdict(question), self.final_norm, probe and probe.id]
-        name = f"score-{digest_json(key)[:24]}.json"
-        if not (found := saved.score(name)):
-            features = Mapped(self.plane(slot), probe.project) if probe else self.features(slot)
-            scores = pd.DataFrame(score_queries(features, task, question.metrics))
-            found = {
-                "inputs": inputs,
-                "records": self._records(slot, question, task, probe, scores),
-            }
-            saved.write_score(name, found)
-        return [record | {"n_left_out": self.n_left_out} for record in found["records"]]
 
-    def _records(
-        self, slot: Slot, question: Question, task: Task, probe: Probe | None, scores: pd.DataFrame
-    ) -> list[dict[str, Any]]:
-        trained = probe.settings if probe else {}
-        query, gallery = self.filters(question)
+        def compute() -> list[dict[str, Any]]:
+            return self.measure(self.embedded(slot, probe), question, task)
+
+        return self.once("score", slot, question, task, probe, compute)
+
+    def embedded(self, slot: Slot, probe: Probe | None) -> Rows:
+        return Mapped(self.plane(slot), probe.project) if probe else self.features(slot)
+
+    def measure(self, features: Rows, question: Question, task: Task) -> list[dict[str, Any]]:
+        """Mean scores with their intervals and counts, for each group of `by`."""
+        scores = pd.DataFrame(score_queries(features, task, question.metrics))
+        clusters, measured = self.clusters(question, task), []
+        bounded = [name for name in ("recall_at_1", "map") if name in scores]
         groups: Any = [(None, scores)]
         if question.by:
             values = self.store.labels[question.by].iloc[task.queries].reset_index(drop=True)
             groups = scores.groupby(values, dropna=False)
-        return [
-            vars(slot)
-            | {"label": question.label, "split": question.split}
-            | {"dim": trained.get("dim"), "probe": probe and probe.id}
-            | {name: _plain(mean) for name, mean in group.mean().items()}
-            | {
-                "n_queries": int(group["chance"].count()),
-                "n_without_match": int(group["chance"].isna().sum()),
-                "n_gallery": len(task.gallery),
-                "n_classes": _count_classes(task.classes[task.gallery]),
-                "n_left_out": self.n_left_out,
-                "query": query,
-                "gallery": gallery,
-                "exclude_same": ", ".join(question.exclude_same) or None,
-                "by": question.by,
-                "group": _plain(value),
-                "final_norm": self.final_norm,
-                "precision": self.store.manifest.models[slot.model].info.get("precision"),
-                "seed": question.seed,
-                "probe_label": trained.get("label"),
-            }
-            | {key: trained.get(key) for key in ("n_train", "steps", "recipe")}
-            for value, group in groups
-        ]
+        for value, group in groups:
+            record = group.mean().to_dict()
+            bounds = interval(group[bounded].to_numpy(), [codes[group.index] for codes in clusters])
+            for name, (low, high) in zip(bounded, bounds.T, strict=True):
+                record |= {f"{name}_low": low, f"{name}_high": high}
+            record["n_queries"] = int(group["chance"].count())
+            record["n_without_match"] = int(group["chance"].isna().sum())
+            measured.append(record | {"group": value})
+        return measured
+
+    def file(
+        self,
+        kind: str,
+        slot: Slot,
+        question: Question,
+        task: Task,
+        probe: str | None,
+        probe_inputs: Sequence[dict[str, Any]],
+        labels: Sequence[str],
+    ) -> tuple[str, list[dict[str, Any]]]:
+        """The name of a result's file, and all that the result depends on."""
+        own, saved = self.store.filled(slot), self.store.saved
+        inputs = [self.inputs(slot, question), *probe_inputs]
+        inputs += [saved.inputs(slot, labels, [])] if labels else []
+        # Where another plane has cost this one rows, the score lasts only while that one stays so.
+        inputs += [saved.inputs(other, [], []) for other, done in self._gaps if (own & ~done).any()]
+        asked = {name: value for name, value in asdict(question).items() if name != "sample"}
+        key = [inputs, [digest(task.queries), digest(task.gallery)], asked, self.final_norm, probe]
+        return f"{kind}-{digest_json(key)[:24]}.json", inputs
+
+    def once(
+        self,
+        kind: str,
+        slot: Slot,
+        question: Question,
+        task: Task,
+        probe: Probe | None,
+        compute: Callable[[], list[dict[str, Any]]],
+        labels: Sequence[str] = (),
+    ) -> list[dict[str, Any]]:
+        """`compute`'s records, each naming its question, saved until they or `labels` go stale."""
+        saved, trained_on = self.store.saved, [probe.inputs] if probe else []
+        name, inputs = self.file(kind, slot, question, task, probe and probe.id, trained_on, labels)
+        context, found = self._context(slot, question, task, probe), saved.score(name)
+        if not found or not all(context.keys() <= record.keys() for record in found["records"]):
+            naming = {key: context[key] for key in list(context)[:7]}
+            records = [naming | record | context for record in compute()]
+            found = {"inputs": inputs, "records": [_plain(record) for record in records]}
+            saved.write_score(name, found)
+        return [record | {"n_left_out": self.n_left_out} for record in found["records"]]
+
+    def _context(
+        self, slot: Slot, question: Question, task: Task, probe: Probe | None
+    ) -> dict[str, Any]:
+        trained = probe.settings if probe else {}
+        query, gallery = self.filters(question)
+        return vars(slot) | {
+            "label": question.label,
+            "split": question.split,
+            "dim": trained.get("dim"),
+            "probe": probe and probe.id,
+            "n_gallery": len(task.gallery),
+            "n_classes": _count_classes(task.classes[task.gallery]),
+            "n_left_out": self.n_left_out,
+            "query": query,
+            "gallery": gallery,
+            "exclude_same": ", ".join(question.exclude_same) or None,
+            "by": question.by,
+            "sample": question.sample if len(task.queries) == question.sample else None,
+            "final_norm": self.final_norm,
+            "precision": self.store.manifest.models[slot.model].info.get("precision"),
+            "seed": question.seed,
+            "probe_label": trained.get("label"),
+            **{key: trained.get(key) for key in _OF_PROBE},
+            "unconverged": probe and probe.unconverged,
+        }
 
 
 def _count_classes(codes: np.ndarray) -> int:
     return len(np.unique(codes[codes >= 0]))
 
 
-def _plain(value: Any) -> Any:
-    return None if pd.isna(value) else value.item() if isinstance(value, np.generic) else value
+def _plain(record: dict[str, Any]) -> dict[str, Any]:
+    """As JSON holds it."""
+    values = {k: v.item() if isinstance(v, np.generic) else v for k, v in record.items()}
+    return {name: None if pd.isna(value) else value for name, value in values.items()}

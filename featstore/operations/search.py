@@ -68,8 +68,15 @@ def search(
         matches(store.label_text, where, warn=True)
     tables = []
     for target in chosen:
-        options = {"where": where, "exclude_same": as_list(exclude_same)}
-        found = searcher.nearest(store, target, query, k, approximately=approximate, **options)
+        found = searcher.nearest(
+            store,
+            target,
+            query,
+            k,
+            where=where,
+            exclude_same=as_list(exclude_same),
+            approximately=approximate,
+        )
         if not found.n_gallery:
             raise FeatstoreError(
                 f"No row with features from {target.slot.model} is left to search. "

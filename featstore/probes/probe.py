@@ -10,6 +10,18 @@ from featstore.runtime.errors import FeatstoreError
 from featstore.store.final_norm import FinalNorm
 from featstore.store.tensors import pack, unpack
 
+_STILL_FALLING = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """What training gives. The fields are `Probe`'s; `chosen` joins its settings."""
+
+    weight: np.ndarray
+    losses: np.ndarray
+    bias: np.ndarray | None = None
+    chosen: dict[str, Any] = field(default_factory=dict)
+
 
 @dataclass(frozen=True, eq=False)
 class Probe:
@@ -26,6 +38,19 @@ class Probe:
     """The numbers of the rows that it is scored on."""
     inputs: dict[str, Any] = field(repr=False)
     final_norm: FinalNorm | None = field(default=None, repr=False)
+    bias: np.ndarray | None = field(default=None, repr=False)
+    """(dim,) float64, added to the product with unit-length features. Only if tuned."""
+
+    @property
+    def unconverged(self) -> bool:
+        """Whether the loss was still falling, in a run that validation did not stop."""
+        steps = len(self.losses)
+        if not steps or steps < self.settings["steps"]:
+            return False
+        if steps < 4:
+            return True
+        third, last = (part.mean() for part in np.array_split(self.losses, 4)[2:])
+        return bool(third - last > _STILL_FALLING * third)
 
     def project(self, features: np.ndarray) -> np.ndarray:
         """`embed` before its last normalisation, in float64: early layers' rows barely differ."""
@@ -34,9 +59,10 @@ class Probe:
             raise FeatstoreError(
                 f"The probe takes vectors of {self.weight.shape[1]} features; got {features.shape}."
             )
-        return (self.final_norm(features) if self.final_norm else features) @ self.weight.T.astype(
-            float
-        )
+        features = self.final_norm(features) if self.final_norm else features
+        if self.bias is None:
+            return features @ self.weight.T.astype(float)
+        return unit(features) @ self.weight.T.astype(float) + self.bias
 
     def embed(self, features: np.ndarray) -> np.ndarray:
         """(..., feature) as extracted to (..., dim) float32. A final norm is applied here."""
@@ -47,6 +73,8 @@ class Probe:
     def encode(self) -> bytes:
         tensors = {"weight": self.weight, "losses": self.losses, "held_out": self.held_out}
         record = {"id": self.id, "settings": self.settings, "inputs": self.inputs}
+        if self.bias is not None:
+            tensors["bias"] = self.bias
         if norm := self.final_norm:
             tensors |= {"final_norm_weight": norm.weight, "final_norm_bias": norm.bias}
             record["final_norm"] = {"kind": norm.kind, "eps": norm.eps}

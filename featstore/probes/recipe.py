@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from featstore.runtime.errors import FeatstoreError, unknown
 
 LOSSES = ("focal", "infonce")
+RECIPES = ("study", "tuned")
+CONDITIONINGS = ("none", "centred", "whitened", "within-class")
 _LEAST_STEPS = 500  # ten epochs of a few thousand rows are too few steps to learn anything
 _EPOCHS = 10
 _EPOCH_BATCH = 512
@@ -24,6 +26,8 @@ class Recipe:
     alpha: float = 0.75
     temperature: float = 0.0667
     bias: float = -10.0
+    tuned: bool = False
+    """Choose the input's conditioning and the stopping point on validation rows."""
 
     def __post_init__(self) -> None:
         if self.loss not in LOSSES:
@@ -44,3 +48,7 @@ class Recipe:
         if self.epochs:
             return self.epochs * epoch
         return self.steps or max(_EPOCHS * epoch, _LEAST_STEPS)
+
+    def most_steps(self, n_rows: int) -> int:
+        """`n_steps`, with those of the tuned recipe's trial runs."""
+        return self.n_steps(n_rows) * (1 + self.tuned * len(CONDITIONINGS))

@@ -1,9 +1,8 @@
 """Training probes of several widths on one stream of batches, each as it would train alone."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 import torch
@@ -12,19 +11,12 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from featstore.probes.loss import focal, infonce, positive_pairs
+from featstore.probes.probe import Trained
 from featstore.probes.recipe import Recipe
 from featstore.probes.sampler import square_batches
 from featstore.retrieval.space import Rows
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.products import linear, true_float32
-
-
-@dataclass(frozen=True, eq=False)
-class Trained:
-    weight: np.ndarray
-    """(dim, feature) float32."""
-    losses: np.ndarray
-    """(step,) float32."""
 
 
 def initial_weight(dim: int, width: int, seed: int) -> Tensor:
@@ -44,7 +36,7 @@ def loss_and_gradients(
         weight: (sum(dims), feature), the heads one above another.
         scalars: (head, 2), each head's log scale and bias.
     """
-    positives, pairwise = positive_pairs(classes), focal if recipe.loss == "focal" else infonce
+    positives, criterion = positive_pairs(classes), focal if recipe.loss == "focal" else infonce
     losses, d_outputs, d_scalars = [], [], []
     heads = zip(
         linear(x, weight).split(list(dims), 1), scalars[:, 0].exp(), scalars[:, 1], strict=True
@@ -54,7 +46,7 @@ def loss_and_gradients(
         z = output / length
         scaled = z * scale
         logits = linear(z, scaled, bias.expand(len(x)).contiguous())
-        loss, d_logits = pairwise(logits, positives, recipe)
+        loss, d_logits = criterion(logits, positives, recipe)
         half_d_z = linear(d_logits, scaled.T)
         radial = (half_d_z * z).sum(dim=1, keepdim=True)
         d_outputs.append(half_d_z.addcmul_(z, radial, value=-1).mul_(2 / length))
@@ -97,23 +89,42 @@ def train(
     advance: Callable[[int], object] = lambda steps: None,
 ) -> list[Trained]:
     """One probe for each of `dims`, from `features[rows]`, whose class codes are `classes`."""
+    stops = [recipe.n_steps(len(rows))]
+    return next(checkpoints(features, rows, classes, stops, dims, recipe, seed, device, advance))
+
+
+def checkpoints(
+    features: Rows,
+    rows: np.ndarray,
+    classes: np.ndarray,
+    stops: Sequence[int],
+    dims: Sequence[int],
+    recipe: Recipe,
+    seed: int,
+    device: torch.device,
+    advance: Callable[[int], object],
+) -> Iterator[list[Trained]]:
+    """`train`'s probes as they stand after each of `stops` steps, which ascend."""
     width, steps = features[rows[:1]].shape[1], recipe.n_steps(len(rows))
     weight = torch.cat([initial_weight(dim, width, seed) for dim in dims]).to(device)
-    start = [math.log(1 / recipe.temperature), recipe.bias]
-    scalars = torch.tensor([start] * len(dims), device=device)
+    initial = [math.log(1 / recipe.temperature), recipe.bias]
+    scalars = torch.tensor([initial] * len(dims), device=device)
     optimisers = _AdamW(weight, recipe.weight_decay), _AdamW(scalars, 0.0)
     batches = square_batches(classes, recipe.classes_per_batch, recipe.rows_per_class, seed)
     losses = torch.empty(steps, len(dims), device=device)
-    with torch.no_grad(), true_float32():
-        for step, batch in enumerate(islice(batches, steps)):
-            x = F.normalize(torch.from_numpy(features[rows[batch]]).to(device).float(), dim=1)
-            labels = torch.from_numpy(classes[batch]).to(device)
-            losses[step], *gradients = loss_and_gradients(x, labels, weight, scalars, dims, recipe)
-            lr = recipe.lr * (1 + math.cos(math.pi * step / steps)) / 2
-            for optimiser, gradient in zip(optimisers, gradients, strict=True):
-                optimiser.step(gradient, lr)
-            advance(1)
-    if not weight.isfinite().all():
-        raise FeatstoreError("Training diverged. Lower the learning rate.")
-    heads = zip(weight.cpu().split(list(dims)), losses.cpu().T, strict=True)
-    return [Trained(matrix.numpy().copy(), curve.numpy().copy()) for matrix, curve in heads]
+    for start, stop in pairwise([0, *stops]):
+        with torch.no_grad(), true_float32():
+            for step, batch in enumerate(islice(batches, stop - start), start):
+                x = F.normalize(torch.from_numpy(features[rows[batch]]).to(device).float(), dim=1)
+                labels = torch.from_numpy(classes[batch]).to(device)
+                losses[step], *gradients = loss_and_gradients(
+                    x, labels, weight, scalars, dims, recipe
+                )
+                lr = recipe.lr * (1 + math.cos(math.pi * step / steps)) / 2
+                for optimiser, gradient in zip(optimisers, gradients, strict=True):
+                    optimiser.step(gradient, lr)
+                advance(1)
+        if not weight.isfinite().all():
+            raise FeatstoreError("Training diverged. Lower the learning rate.")
+        heads = zip(weight.cpu().split(list(dims)), losses[:stop].cpu().T, strict=True)
+        yield [Trained(matrix.numpy().copy(), curve.numpy().copy()) for matrix, curve in heads]

@@ -34,7 +34,7 @@ class Approximate:
     @classmethod
     def mapped(cls, gallery: Gallery, data: np.ndarray, visited: int) -> "Approximate":
         """The index whose bytes are `data`, which is read in place and not copied."""
-        reader = faiss.ZeroCopyIOReader(faiss.swig_ptr(data), len(data))
+        reader = faiss.ZeroCopyIOReader(faiss.swig_ptr(data), len(data))  # type: ignore
         index: Any = faiss.read_index(reader)
         index.referenced_objects = [data]
         return cls(gallery, index, visited)
@@ -97,4 +97,4 @@ def build(gallery: Gallery, target: float) -> tuple[Any, dict[str, Any]]:
 
 def write(index: Any, sink: Any) -> None:
     """Give the index's bytes to `sink`, a piece at a time."""
-    faiss.write_index(index, faiss.PyCallbackIOWriter(sink))
+    faiss.write_index(index, faiss.PyCallbackIOWriter(sink))  # type: ignore

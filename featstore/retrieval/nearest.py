@@ -130,7 +130,7 @@ class Gallery:
             vectors = np.ascontiguousarray(matrix[block], np.float32)
             products = np.empty(len(vectors), np.float32)
             pointers = map(faiss.swig_ptr, (products, towards, vectors))
-            faiss.fvec_inner_products_ny(*pointers, width, len(vectors))
+            faiss.fvec_inner_products_ny(*pointers, width, len(vectors))  # type: ignore
             cosines = products * self._scales[block] + self._offsets[block]
             rows = np.flatnonzero(allowed[block])
             return leading(block.start + rows, cosines[rows])

@@ -57,12 +57,13 @@ _claims = ExitStack()
 def carry_out(order: Order, task: bytes, threads: int) -> Any:
     """Run a pickled function and item in a worker process, on `threads` cores."""
     with _one_task:
-        with collector_paused():
-            import torch
         from threadpoolctl import threadpool_limits
 
         limit_cores(threads)
-        torch.set_num_threads(cores())
+        # Dask sets these to 1, and torch reads them when it is imported.
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(cores())
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(cores())
         if order.run not in _workers:
             if len(_workers) >= _MOST_RUNS:
                 _workers.pop(next(iter(_workers))).unload()
@@ -72,6 +73,8 @@ def carry_out(order: Order, task: bytes, threads: int) -> Any:
         with ExitStack() as stack:
             stack.enter_context(threadpool_limits(cores(), "blas"))
             if str(worker.device).startswith("cuda:"):
+                import torch
+
                 from featstore.runtime.devices import choose_device
 
                 stack.enter_context(torch.cuda.device(choose_device(worker.device)))

@@ -120,10 +120,10 @@ class Results:
             self._digests[key] = found
         return self._digests[key]
 
-    def table(self, *, stale: bool) -> pd.DataFrame:
+    def table(self, *, stale: bool, kind: str = "score") -> pd.DataFrame:
         records: list[dict[str, Any]] = []
         for name in self.names():
-            if name.startswith("score-") and (saved := self.score(name)):
+            if name.startswith(f"{kind}-") and (saved := self.score(name)):
                 current = all(map(self.is_current, saved["inputs"]))
                 if current or stale:
                     extra = {"stale": not current} if stale else {}
@@ -147,5 +147,5 @@ _ORDER = ["model", "token", "label", "split", "layer", "dim"]
 def as_table(records: list[dict[str, Any]]) -> pd.DataFrame:
     """Score records as a DataFrame whose whole-number columns stay whole around gaps."""
     table = pd.DataFrame(records, columns=None if records else [*_ORDER, "probe"])
-    whole = [name for name in ("dim", "seed", "steps", "n_train") if name in table]
+    whole = [name for name in ("dim", "seed", "steps", "n_train", "stopped_at") if name in table]
     return table.astype(dict.fromkeys(whole, "Int64"))

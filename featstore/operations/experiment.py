@@ -1,0 +1,146 @@
+"""A label on a split: its training rows, the task that scores it, and its saved probes."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from featstore.operations.saved_splits import split_rows
+from featstore.operations.scorer import Question, Scorer
+from featstore.probes.probe import Probe, Trained
+from featstore.probes.recipe import Recipe
+from featstore.probes.splits import split_units
+from featstore.probes.validation import Validation
+from featstore.retrieval.scoring import Task
+from featstore.runtime.errors import FeatstoreError
+from featstore.runtime.files import digest, digest_json
+from featstore.runtime.tasks import collector_paused
+from featstore.store.format import Slot
+from featstore.store.mapping import expect_random_reads
+
+CONTROLS = ("random", "shuffled")
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    scorer: Scorer
+    question: Question
+    train: np.ndarray
+    held_out: np.ndarray
+    task: Task
+    dims: list[int]
+    recipe: Recipe = field(default_factory=Recipe)
+    control: str | None = None
+
+    @classmethod
+    def of(
+        cls, scorer: Scorer, question: Question, dims: list[int], recipe: Recipe, *, final: bool
+    ) -> "Experiment":
+        label, split, seed = question.label, str(question.split), question.seed or 0
+        sides = split_rows(scorer.store, split, label, seed, final=final)
+        task = scorer.task(question, sides.held_out)
+        train = np.flatnonzero(sides.train & scorer.usable & (task.classes >= 0))
+        sizes = np.unique(task.classes[train], return_counts=True)[1]
+        if len(sizes) < 2 or sizes.max() < 2:
+            raise FeatstoreError(
+                f"{label} has too few classes to split: the {split} split leaves {len(sizes)} to "
+                f"train on, of up to {sizes.max(initial=0)} rows each, and a probe needs 2 classes "
+                "and 2 rows of one. Use another split or label, or add images."
+            )
+        held_out = np.flatnonzero(sides.held_out & scorer.usable)
+        experiment = cls(scorer, question, train, held_out, task, dims, recipe)
+        if recipe.tuned:
+            experiment.validation()
+        return experiment
+
+    @property
+    def slots(self) -> list[Slot]:
+        return self.scorer.slots
+
+    @property
+    def steps(self) -> int:
+        """The training steps at one layer, or for the tuned recipe the most there can be."""
+        return 0 if self.control == "random" else self.recipe.most_steps(len(self.train))
+
+    def validation(self) -> Validation:
+        """Training rows set aside as the split sets aside its own."""
+        units = [self.scorer.codes(name) for name in split_units(str(self.question.split))]
+        return Validation.of(
+            self.train, self.task.classes, units, self.scorer.files, self.question.seed or 0
+        )
+
+    def records(
+        self, slot: Slot, device: str | None, advance: Callable[[int], object]
+    ) -> list[dict[str, Any]]:
+        """The scores of the raw features, and of each probe."""
+        probes = [None, *self.probes(slot, device, advance)]
+        scores = (self.scorer.score(slot, self.question, self.task, each) for each in probes)
+        return [record for records in scores for record in records]
+
+    def must_train(self, saved: set[str]) -> bool:
+        ids = (name for slot in self.slots for name in self.ids(slot).values())
+        return any(f"{name}.safetensors" not in saved for name in ids)
+
+    def ids(self, slot: Slot) -> dict[int, str]:
+        inputs = self.scorer.inputs(slot, self.question)
+        data = [self._settings(slot), inputs, digest(self.train), digest(self.held_out)]
+        return {dim: f"p{digest_json([dim, data])[:11]}" for dim in self.dims}
+
+    def _settings(self, slot: Slot) -> dict[str, Any]:
+        recipe = asdict(self.recipe)
+        for name in ["epochs", "steps", *([] if self.recipe.tuned else ["tuned"])]:
+            del recipe[name]
+        return vars(slot) | {
+            "label": self.question.label,
+            "split": self.question.split,
+            "seed": self.question.seed,
+            "final_norm": self.scorer.final_norm,
+            "n_train": len(self.train),
+            "steps": 0 if self.control == "random" else self.recipe.n_steps(len(self.train)),
+            "recipe": recipe,
+            **({"control": self.control} if self.control else {}),
+        }
+
+    def probes(
+        self, slot: Slot, device: str | None, advance: Callable[[int], object]
+    ) -> list[Probe]:
+        """The probe for each width: loaded if it is saved, else trained and saved."""
+        scorer, saved, ids = self.scorer, self.scorer.store.saved, self.ids(slot)
+        found = {dim: Probe.decode(saved.read(f"{ids[dim]}.safetensors")) for dim in self.dims}
+        if not (missing := [dim for dim in self.dims if found[dim] is None]):
+            advance(self.steps)
+            return list(filter(None, found.values()))
+        inputs, norm = scorer.inputs(slot, self.question), scorer.norms[slot.model]
+        for dim, head in zip(missing, self._train(slot, missing, device, advance), strict=True):
+            settings = self._settings(slot) | {"dim": dim} | head.chosen
+            found[dim] = new = Probe(
+                ids[dim], settings, head.weight, head.losses, self.held_out, inputs, norm, head.bias
+            )
+            saved.write(f"{new.id}.safetensors", new.encode())
+        return list(filter(None, found.values()))
+
+    def _train(
+        self, slot: Slot, dims: list[int], device: str | None, advance: Callable[[int], object]
+    ) -> list[Trained]:
+        seed, plane = self.question.seed or 0, self.scorer.plane(slot)
+        if self.control == "random":
+            shapes = [(dim, plane.shape[1]) for dim in dims]
+            weights = (np.random.default_rng(seed).standard_normal(s, np.float32) for s in shapes)
+            return [Trained(weight, np.empty(0, np.float32)) for weight in weights]
+        with collector_paused():
+            from featstore.probes.training import train
+            from featstore.probes.tuning import tune
+            from featstore.runtime.devices import choose_device
+
+        features, classes = self.scorer.features(slot), self.task.classes[self.train]
+        if self.control == "shuffled":
+            classes = np.random.default_rng(seed).permutation(classes)
+        arguments = dims, self.recipe, seed, choose_device(device), advance
+        expect_random_reads(plane, True)
+        if self.recipe.tuned:
+            heads = tune(features, self.train, classes, self.validation(), *arguments)
+        else:
+            heads = train(features, self.train, classes, *arguments)
+        expect_random_reads(plane, False)
+        return heads

@@ -1,0 +1,84 @@
+"""Running several experiments a layer at a time, so that each layer is read from disk once."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from featstore.runtime.cluster import Worker, Workers
+from featstore.runtime.errors import FeatstoreError
+from featstore.runtime.files import digest_json
+from featstore.runtime.progress import progress
+from featstore.store.format import Slot
+from featstore.store.reader import Store
+
+Records = list[dict[str, Any]]
+
+
+class Job(Protocol):
+    """Work at each of several planes. It saves what it computes, and skips what is saved."""
+
+    @property
+    def slots(self) -> list[Slot]: ...
+
+    @property
+    def steps(self) -> int:
+        """How far one plane advances the progress bar."""
+
+    def must_train(self, saved: set[str]) -> bool:
+        """Whether it needs a probe that is not among these files."""
+
+    def records(
+        self, slot: Slot, device: str | None, advance: Callable[[int], object]
+    ) -> Records: ...
+
+
+def sweep(
+    store: Store,
+    jobs: Sequence[Job],
+    plan: Callable[[Store], Sequence[Job]],
+    device: str | None,
+    scheduler: str | None,
+) -> list[Records]:
+    """Each job's records. Other processes take a plane each, and make the same jobs with `plan`."""
+    slots = list(dict.fromkeys(slot for job in jobs for slot in job.slots))
+    steps = {slot: sum(job.steps for job in jobs if slot in job.slots) for slot in slots}
+    saved, found = set(store.saved.names()), {}
+    with (
+        Workers(scheduler, device, reads=[store.path], writes=[store.saved.folder()]) as workers,
+        progress("Probing", sum(steps.values()), "steps") as advance,
+    ):
+        # Counting GPUs imports torch, which saved probes do not need.
+        if workers.is_remote or (any(job.must_train(saved) for job in jobs) and workers.count > 1):
+            task = partial(_elsewhere, store.path, _state(store), pickle.dumps(plan))
+            for slot, found[slot] in workers.map(task, slots):
+                advance(steps[slot])
+        else:
+            found = {slot: _at(slot, jobs, device, advance) for slot in slots}
+    return [[r for slot in job.slots for r in found[slot][n]] for n, job in enumerate(jobs)]
+
+
+def _at(
+    slot: Slot, jobs: Sequence[Job], device: str | None, advance: Callable[[int], object]
+) -> list[Records]:
+    return [job.records(slot, device, advance) if slot in job.slots else [] for job in jobs]
+
+
+def _elsewhere(path: Path, state: str, plan: bytes, slot: Slot, worker: Worker) -> list[Records]:
+    return _at(slot, worker.load(_planned, path, state, plan), worker.device, lambda steps: None)
+
+
+def _planned(path: Path, state: str, plan: bytes) -> Sequence[Job]:
+    if _state(store := Store(path)) != state:
+        raise FeatstoreError(
+            f"A worker sees other features, labels or results in {path}. Let `featstore extract` "
+            "finish first. For an HDF5 or read-only store, give every worker the same shared "
+            "FEATSTORE_CACHE."
+        )
+    return pickle.loads(plan)(store)
+
+
+def _state(store: Store) -> str:
+    versions = [store.manifest.plane(slot).version for slot in store.manifest.slots()]
+    return digest_json([store.manifest.rows, versions, str(store.saved.folder())])
