@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from plain_probe import focal_loss, infonce_loss, pair_logits, train_plainly
 
 from featstore import FeatstoreError
+from featstore.probes.loss import positive_pairs
 from featstore.probes.recipe import Recipe
 from featstore.probes.sampler import square_batches
 from featstore.probes.splits import follow_partition, hold_out
@@ -21,12 +22,13 @@ from featstore.probes.training import loss_and_gradients, train
 CPU = torch.device("cpu")
 
 
+@pytest.mark.parametrize("planes", [1, 2])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize("n_classes", [1, 6, 40, 400])
 @pytest.mark.parametrize(
     "recipe", [Recipe(), Recipe(gamma=2.0, alpha=0.4), Recipe(gamma=0.0), Recipe(loss="infonce")]
 )
-def test_loss_and_gradients_equal_autograd_in_float64(recipe, n_classes, dtype):
+def test_loss_and_gradients_equal_autograd_in_float64(recipe, n_classes, dtype, planes):
     random, dims = torch.Generator().manual_seed(0), [3, 8, 5]
     x = torch.randn(64, 12, dtype=torch.float64, generator=random)
     classes = torch.randint(n_classes, (64,), generator=random)
@@ -39,8 +41,13 @@ def test_loss_and_gradients_equal_autograd_in_float64(recipe, n_classes, dtype):
         losses = torch.stack([infonce_loss(each, classes) for each in logits])
     losses.sum().backward()
     with torch.no_grad():
-        inputs = F.normalize(x, dim=1).to(dtype), classes, weight.to(dtype), scalars.to(dtype)
-        found = loss_and_gradients(*inputs, dims, recipe)
+        # The probes of interest are the last plane's. Others beside it must not matter.
+        x, *parameters = (
+            torch.stack([each.flip(0), each][-planes:]).to(dtype)
+            for each in (F.normalize(x, dim=1), weight, scalars)
+        )
+        pairs = positive_pairs(classes.numpy())
+        found = [each[-1] for each in loss_and_gradients(x, pairs, *parameters, dims, recipe)]
     for ours, theirs in zip(found, (losses.detach(), weight.grad, scalars.grad), strict=True):
         rounding = 200 * torch.finfo(dtype).eps * theirs.abs().max().item()
         torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=rounding)
@@ -50,7 +57,7 @@ def test_training_follows_the_plain_loop_whichever_widths_share_it():
     random = np.random.default_rng(0)
     classes = random.integers(0, 40, 700)
     features = (random.normal(size=(40, 24))[classes] + random.normal(size=(700, 24))).astype("f4")
-    heads = train(features, np.arange(700), classes, [4, 16], Recipe(steps=40), 7, CPU)
+    [heads] = train([features], np.arange(700), classes, [4, 16], Recipe(steps=40), 7, CPU)
     for head, dim in zip(heads, [4, 16], strict=True):
         expected = train_plainly(features, classes, dim, 40, 7, torch.float64)
         np.testing.assert_allclose(head.weight, expected, atol=2e-6)

@@ -129,3 +129,23 @@ def test_chance_map_is_the_mean_over_all_rankings():
 def test_a_zero_vector_is_refused():
     with pytest.raises(FeatstoreError, match="zero or not finite"):
         everything(np.eye(4, 3), np.array([0, 0, 1, 1]))
+
+
+@pytest.mark.parametrize("n_excluded", [0, 1])
+def test_queries_with_very_many_relevant_rows(n_excluded):
+    random, rows = np.random.default_rng(n_excluded), np.arange(900)
+    classes = random.choice(4, 900, p=[0.04, 0.06, 0.4, 0.5]) - 1
+    features = 0.3 * random.normal(size=(4, 8))[classes] + random.normal(size=(900, 8))
+    excluded = [random.integers(-1, 9, 900)] * n_excluded
+    assert_plain(features, Task(classes, rows[::9], rows[5:], excluded), k=7)
+
+
+def test_ties_among_very_many_relevant_rows_score_as_scikit_learn_does():
+    random = np.random.default_rng(0)
+    features, classes = random.normal(size=(300, 5))[np.arange(600) // 2], random.integers(0, 2, 600)
+    cosines = (space.unit(features) @ space.unit(features).T).round(12)
+    scores = everything(features, classes)
+    for query in range(0, 600, 50):
+        others = np.arange(600) != query
+        expected = average_precision_score(classes[others] == classes[query], cosines[query, others])
+        assert scores["map"][query] == pytest.approx(expected, abs=1e-9)

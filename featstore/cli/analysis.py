@@ -90,6 +90,7 @@ def evaluate(
     full_map: Annotated[
         bool, Option(help="Without full mAP, FAISS finds only the first neighbours.")
     ] = True,
+    sample: Sample = None,
     json: Json = False,
 ) -> None:
     """Recall@k and mAP by cosine similarity, at every layer."""

@@ -1,6 +1,7 @@
 """A label on a split: its training rows, the task that scores it, and its saved probes."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -15,11 +16,13 @@ from featstore.probes.validation import Validation
 from featstore.retrieval.scoring import Task
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.files import digest, digest_json
-from featstore.runtime.tasks import collector_paused
+from featstore.runtime.progress import progress
+from featstore.runtime.tasks import batched, collector_paused
 from featstore.store.format import Slot
 from featstore.store.mapping import expect_random_reads
 
 CONTROLS = ("random", "shuffled")
+Advance = Callable[[int], object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,17 +73,17 @@ class Experiment:
             self.train, self.task.classes, units, self.scorer.files, self.question.seed or 0
         )
 
-    def records(
-        self, slot: Slot, device: str | None, advance: Callable[[int], object]
-    ) -> list[dict[str, Any]]:
+    def records(self, slot: Slot, advance: Advance) -> list[dict[str, Any]]:
         """The scores of the raw features, and of each probe."""
-        probes = [None, *self.probes(slot, device, advance)]
+        probes = [None, *self.probes(slot, advance)]
         scores = (self.scorer.score(slot, self.question, self.task, each) for each in probes)
         return [record for records in scores for record in records]
 
     def must_train(self, saved: set[str]) -> bool:
-        ids = (name for slot in self.slots for name in self.ids(slot).values())
-        return any(f"{name}.safetensors" not in saved for name in ids)
+        return any(self._lacking(slot, saved) for slot in self.slots)
+
+    def _lacking(self, slot: Slot, saved: set[str]) -> tuple[int, ...]:
+        return tuple(d for d, name in self.ids(slot).items() if f"{name}.safetensors" not in saved)
 
     def ids(self, slot: Slot) -> dict[int, str]:
         inputs = self.scorer.inputs(slot, self.question)
@@ -102,45 +105,73 @@ class Experiment:
             **({"control": self.control} if self.control else {}),
         }
 
-    def probes(
-        self, slot: Slot, device: str | None, advance: Callable[[int], object]
-    ) -> list[Probe]:
+    def probes(self, slot: Slot, advance: Advance) -> list[Probe]:
         """The probe for each width: loaded if it is saved, else trained and saved."""
-        scorer, saved, ids = self.scorer, self.scorer.store.saved, self.ids(slot)
+        saved, ids = self.scorer.store.saved, self.ids(slot)
         found = {dim: Probe.decode(saved.read(f"{ids[dim]}.safetensors")) for dim in self.dims}
-        if not (missing := [dim for dim in self.dims if found[dim] is None]):
+        if missing := [dim for dim in self.dims if found[dim] is None]:
+            found |= self._save(slot, missing, self._train([slot], missing, advance)[0])
+        else:
             advance(self.steps)
-            return list(filter(None, found.values()))
-        inputs, norm = scorer.inputs(slot, self.question), scorer.norms[slot.model]
-        for dim, head in zip(missing, self._train(slot, missing, device, advance), strict=True):
-            settings = self._settings(slot) | {"dim": dim} | head.chosen
-            found[dim] = new = Probe(
-                ids[dim], settings, head.weight, head.losses, self.held_out, inputs, norm, head.bias
-            )
-            saved.write(f"{new.id}.safetensors", new.encode())
         return list(filter(None, found.values()))
 
+    def train_together(self) -> None:
+        """On a GPU, train and save at once the missing probes of as many planes as it holds."""
+        from featstore.probes.feed import planes_that_fit
+        from featstore.runtime.devices import choose_device
+
+        if self.recipe.tuned or self.control == "random":
+            return
+        store, device = self.scorer.store, choose_device(self.scorer.device)
+        saved, alike = set(store.saved.names()), defaultdict(list)
+        for slot in self.slots:
+            if dims := self._lacking(slot, saved):
+                width = store.manifest.models[slot.model].tokens[slot.token].width
+                alike[width, dims].append(slot)
+        for (width, dims), slots in alike.items():
+            if (most := planes_that_fit(len(self.train), width, device)) < 2:
+                continue
+            with progress("Training", self.steps * len(slots), "steps") as advance:
+                for group in batched(slots, most):
+                    for slot, heads in zip(group, self._train(group, dims, advance), strict=True):
+                        self._save(slot, dims, heads)
+
+    def _save(self, slot: Slot, dims: Sequence[int], heads: list[Trained]) -> dict[int, Probe]:
+        scorer, ids, made = self.scorer, self.ids(slot), {}
+        inputs, norm = scorer.inputs(slot, self.question), scorer.norms[slot.model]
+        for dim, head in zip(dims, heads, strict=True):
+            settings = self._settings(slot) | {"dim": dim} | head.chosen
+            made[dim] = new = Probe(
+                ids[dim], settings, head.weight, head.losses, self.held_out, inputs, norm, head.bias
+            )
+            scorer.store.saved.write(f"{new.id}.safetensors", new.encode())
+        return made
+
     def _train(
-        self, slot: Slot, dims: list[int], device: str | None, advance: Callable[[int], object]
-    ) -> list[Trained]:
-        seed, plane = self.question.seed or 0, self.scorer.plane(slot)
+        self, slots: list[Slot], dims: Sequence[int], advance: Advance
+    ) -> list[list[Trained]]:
+        """A probe for each of `slots` and `dims`. Only the study's recipe takes several slots."""
+        scorer, seed = self.scorer, self.question.seed or 0
         if self.control == "random":
-            shapes = [(dim, plane.shape[1]) for dim in dims]
+            shapes = [(dim, scorer.plane(slots[0]).shape[1]) for dim in dims]
             weights = (np.random.default_rng(seed).standard_normal(s, np.float32) for s in shapes)
-            return [Trained(weight, np.empty(0, np.float32)) for weight in weights]
+            return [[Trained(weight, np.empty(0, np.float32)) for weight in weights]]
         with collector_paused():
             from featstore.probes.training import train
             from featstore.probes.tuning import tune
             from featstore.runtime.devices import choose_device
 
-        features, classes = self.scorer.features(slot), self.task.classes[self.train]
+        maps, planes = zip(*((scorer.plane(s), scorer.features(s)) for s in slots), strict=True)
+        classes = self.task.classes[self.train]
         if self.control == "shuffled":
             classes = np.random.default_rng(seed).permutation(classes)
-        arguments = dims, self.recipe, seed, choose_device(device), advance
-        expect_random_reads(plane, True)
+        arguments = dims, self.recipe, seed, choose_device(scorer.device), advance
+        for plane in maps:
+            expect_random_reads(plane, True)
         if self.recipe.tuned:
-            heads = tune(features, self.train, classes, self.validation(), *arguments)
+            heads = [tune(planes[0], self.train, classes, self.validation(), *arguments)]
         else:
-            heads = train(features, self.train, classes, *arguments)
-        expect_random_reads(plane, False)
+            heads = train(planes, self.train, classes, *arguments)
+        for plane in maps:
+            expect_random_reads(plane, False)
         return heads

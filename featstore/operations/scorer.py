@@ -53,6 +53,9 @@ def check_seed(seed: int) -> None:
 class Scorer:
     """Scores the chosen planes of a store, on the rows that they all have."""
 
+    device: str | None = None
+    """Where probes train and large tasks are ranked. None is the best present."""
+
     def __init__(
         self, store: Store, models: list[str], layers: list[int], token: str, final_norm: bool
     ) -> None:
@@ -200,7 +203,7 @@ class Scorer:
 
     def measure(self, features: Rows, question: Question, task: Task) -> list[dict[str, Any]]:
         """Mean scores with their intervals and counts, for each group of `by`."""
-        scores = pd.DataFrame(score_queries(features, task, question.metrics))
+        scores = pd.DataFrame(score_queries(features, task, question.metrics, device=self.device))
         clusters, measured = self.clusters(question, task), []
         bounded = [name for name in ("recall_at_1", "map") if name in scores]
         groups: Any = [(None, scores)]

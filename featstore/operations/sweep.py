@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from featstore.operations.experiment import Advance, Experiment
+from featstore.operations.scorer import Scorer
 from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.files import digest_json
@@ -20,6 +22,9 @@ class Job(Protocol):
     """Work at each of several planes. It saves what it computes, and skips what is saved."""
 
     @property
+    def scorer(self) -> Scorer: ...
+
+    @property
     def slots(self) -> list[Slot]: ...
 
     @property
@@ -29,9 +34,7 @@ class Job(Protocol):
     def must_train(self, saved: set[str]) -> bool:
         """Whether it needs a probe that is not among these files."""
 
-    def records(
-        self, slot: Slot, device: str | None, advance: Callable[[int], object]
-    ) -> Records: ...
+    def records(self, slot: Slot, advance: Advance) -> Records: ...
 
 
 def sweep(
@@ -45,28 +48,32 @@ def sweep(
     slots = list(dict.fromkeys(slot for job in jobs for slot in job.slots))
     steps = {slot: sum(job.steps for job in jobs if slot in job.slots) for slot in slots}
     saved, found = set(store.saved.names()), {}
-    with (
-        Workers(scheduler, device, reads=[store.path], writes=[store.saved.folder()]) as workers,
-        progress("Probing", sum(steps.values()), "steps") as advance,
-    ):
+    with Workers(scheduler, device, reads=[store.path], writes=[store.saved.folder()]) as workers:
         # Counting GPUs imports torch, which saved probes do not need.
-        if workers.is_remote or (any(job.must_train(saved) for job in jobs) and workers.count > 1):
-            task = partial(_elsewhere, store.path, _state(store), pickle.dumps(plan))
-            for slot, found[slot] in workers.map(task, slots):
-                advance(steps[slot])
-        else:
-            found = {slot: _at(slot, jobs, device, advance) for slot in slots}
+        training = [job for job in jobs if job.must_train(saved)]
+        spread = workers.is_remote or (training and workers.count > 1)
+        for job in [] if spread else jobs:
+            job.scorer.device = device
+            if job in training and isinstance(job, Experiment):
+                job.train_together()
+        with progress("Probing", sum(steps.values()), "steps") as advance:
+            if spread:
+                task = partial(_elsewhere, store.path, _state(store), pickle.dumps(plan))
+                for slot, found[slot] in workers.map(task, slots):
+                    advance(steps[slot])
+            else:
+                found = {slot: _at(slot, jobs, advance) for slot in slots}
     return [[r for slot in job.slots for r in found[slot][n]] for n, job in enumerate(jobs)]
 
 
-def _at(
-    slot: Slot, jobs: Sequence[Job], device: str | None, advance: Callable[[int], object]
-) -> list[Records]:
-    return [job.records(slot, device, advance) if slot in job.slots else [] for job in jobs]
+def _at(slot: Slot, jobs: Sequence[Job], advance: Advance) -> list[Records]:
+    return [job.records(slot, advance) if slot in job.slots else [] for job in jobs]
 
 
 def _elsewhere(path: Path, state: str, plan: bytes, slot: Slot, worker: Worker) -> list[Records]:
-    return _at(slot, worker.load(_planned, path, state, plan), worker.device, lambda steps: None)
+    for job in (jobs := worker.load(_planned, path, state, plan)):
+        job.scorer.device = worker.device
+    return _at(slot, jobs, lambda steps: None)
 
 
 def _planned(path: Path, state: str, plan: bytes) -> Sequence[Job]:

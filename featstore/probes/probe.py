@@ -22,6 +22,10 @@ class Trained:
     bias: np.ndarray | None = None
     chosen: dict[str, Any] = field(default_factory=dict)
 
+    def project(self, units: np.ndarray) -> np.ndarray:
+        """(n, feature) unit vectors in float64 to (n, dim)."""
+        return units @ self.weight.T.astype(float) + (0 if self.bias is None else self.bias)
+
 
 @dataclass(frozen=True, eq=False)
 class Probe:

@@ -1,4 +1,4 @@
-"""Training probes of several widths on one stream of batches, each as it would train alone."""
+"""Training probes of several planes and widths on one stream of batches, each as if alone."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,17 +6,18 @@ from itertools import islice, pairwise
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from featstore.probes.feed import Feed
 from featstore.probes.loss import focal, infonce, positive_pairs
 from featstore.probes.probe import Trained
 from featstore.probes.recipe import Recipe
 from featstore.probes.sampler import square_batches
 from featstore.retrieval.space import Rows
 from featstore.runtime.errors import FeatstoreError
-from featstore.runtime.products import linear, true_float32
+from featstore.runtime.products import stacked, true_float32
+from featstore.runtime.transfers import upload
 
 
 def initial_weight(dim: int, width: int, seed: int) -> Tensor:
@@ -26,34 +27,32 @@ def initial_weight(dim: int, width: int, seed: int) -> Tensor:
 
 
 def loss_and_gradients(
-    x: Tensor, classes: Tensor, weight: Tensor, scalars: Tensor, dims: Sequence[int], recipe: Recipe
+    x: Tensor, pairs: Tensor, weight: Tensor, scalars: Tensor, dims: Sequence[int], recipe: Recipe
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each head's loss, and the gradients of `weight` and `scalars`.
+    """Each probe's loss, as (plane, head), and the gradients of `weight` and `scalars`.
 
     Args:
-        x: (N, feature), rows of length one.
-        classes: (N,) integer codes.
-        weight: (sum(dims), feature), the heads one above another.
-        scalars: (head, 2), each head's log scale and bias.
+        x: (plane, N, feature), rows of length one.
+        pairs: The batch's `positive_pairs`.
+        weight: (plane, sum(dims), feature), the heads one above another.
+        scalars: (plane, head, 2), each head's log scale and bias.
     """
-    positives, criterion = positive_pairs(classes), focal if recipe.loss == "focal" else infonce
+    criterion = focal if recipe.loss == "focal" else infonce
     losses, d_outputs, d_scalars = [], [], []
-    heads = zip(
-        linear(x, weight).split(list(dims), 1), scalars[:, 0].exp(), scalars[:, 1], strict=True
-    )
-    for output, scale, bias in heads:
-        length = output.norm(dim=1, keepdim=True).clamp_(min=1e-12)
+    outputs, scales = stacked(x, weight).split(list(dims), -1), scalars[..., 0].exp().T
+    for output, scale, bias in zip(outputs, scales, scalars[..., 1].T, strict=True):
+        length = output.norm(dim=-1, keepdim=True).clamp_(min=1e-12)
         z = output / length
-        scaled = z * scale
-        logits = linear(z, scaled, bias.expand(len(x)).contiguous())
-        loss, d_logits = criterion(logits, positives, recipe)
-        half_d_z = linear(d_logits, scaled.T)
-        radial = (half_d_z * z).sum(dim=1, keepdim=True)
+        scaled = z * scale[:, None, None]
+        loss, d_logits = criterion(stacked(z, scaled, bias), pairs, recipe)
+        half_d_z = stacked(d_logits, scaled.mT)
+        radial = (half_d_z * z).sum(dim=-1, keepdim=True)
         d_outputs.append(half_d_z.addcmul_(z, radial, value=-1).mul_(2 / length))
-        d_bias = d_logits.sum() if recipe.loss == "focal" else torch.zeros_like(bias)
-        d_scalars.append(torch.stack([radial.sum(), d_bias]))
+        d_bias = d_logits.sum((1, 2)) if recipe.loss == "focal" else torch.zeros_like(bias)
+        d_scalars.append(torch.stack([radial.sum((1, 2)), d_bias], -1))
         losses.append(loss)
-    return torch.stack(losses), linear(torch.cat(d_outputs, 1).T, x.T), torch.stack(d_scalars)
+    d_weight = stacked(torch.cat(d_outputs, -1).mT, x.mT)
+    return torch.stack(losses, 1), d_weight, torch.stack(d_scalars, 1)
 
 
 class _AdamW:
@@ -79,7 +78,7 @@ class _AdamW:
 
 
 def train(
-    features: Rows,
+    planes: Sequence[Rows],
     rows: np.ndarray,
     classes: np.ndarray,
     dims: Sequence[int],
@@ -87,14 +86,14 @@ def train(
     seed: int,
     device: torch.device,
     advance: Callable[[int], object] = lambda steps: None,
-) -> list[Trained]:
-    """One probe for each of `dims`, from `features[rows]`, whose class codes are `classes`."""
+) -> list[list[Trained]]:
+    """For each plane, a probe for each of `dims`, from its `rows`, whose codes are `classes`."""
     stops = [recipe.n_steps(len(rows))]
-    return next(checkpoints(features, rows, classes, stops, dims, recipe, seed, device, advance))
+    return next(checkpoints(planes, rows, classes, stops, dims, recipe, seed, device, advance))
 
 
 def checkpoints(
-    features: Rows,
+    planes: Sequence[Rows],
     rows: np.ndarray,
     classes: np.ndarray,
     stops: Sequence[int],
@@ -103,28 +102,29 @@ def checkpoints(
     seed: int,
     device: torch.device,
     advance: Callable[[int], object],
-) -> Iterator[list[Trained]]:
+) -> Iterator[list[list[Trained]]]:
     """`train`'s probes as they stand after each of `stops` steps, which ascend."""
-    width, steps = features[rows[:1]].shape[1], recipe.n_steps(len(rows))
-    weight = torch.cat([initial_weight(dim, width, seed) for dim in dims]).to(device)
+    feed, steps = Feed(planes, rows, device), recipe.n_steps(len(rows))
+    first = torch.cat([initial_weight(dim, feed.width, seed) for dim in dims])
+    weight = first.repeat(len(planes), 1, 1).to(device)
     initial = [math.log(1 / recipe.temperature), recipe.bias]
-    scalars = torch.tensor([initial] * len(dims), device=device)
+    scalars = torch.tensor(initial).repeat(len(planes), len(dims), 1).to(device)
     optimisers = _AdamW(weight, recipe.weight_decay), _AdamW(scalars, 0.0)
     batches = square_batches(classes, recipe.classes_per_batch, recipe.rows_per_class, seed)
-    losses = torch.empty(steps, len(dims), device=device)
+    losses = torch.empty(len(planes), len(dims), steps, device=device)
     for start, stop in pairwise([0, *stops]):
         with torch.no_grad(), true_float32():
             for step, batch in enumerate(islice(batches, stop - start), start):
-                x = F.normalize(torch.from_numpy(features[rows[batch]]).to(device).float(), dim=1)
-                labels = torch.from_numpy(classes[batch]).to(device)
-                losses[step], *gradients = loss_and_gradients(
-                    x, labels, weight, scalars, dims, recipe
+                [pairs] = upload([positive_pairs(classes[batch])], device)
+                losses[..., step], *gradients = loss_and_gradients(
+                    feed(batch), pairs, weight, scalars, dims, recipe
                 )
                 lr = recipe.lr * (1 + math.cos(math.pi * step / steps)) / 2
                 for optimiser, gradient in zip(optimisers, gradients, strict=True):
                     optimiser.step(gradient, lr)
-                advance(1)
+                advance(len(planes))
         if not weight.isfinite().all():
             raise FeatstoreError("Training diverged. Lower the learning rate.")
-        heads = zip(weight.cpu().split(list(dims)), losses[:stop].cpu().T, strict=True)
-        yield [Trained(matrix.numpy().copy(), curve.numpy().copy()) for matrix, curve in heads]
+        matrices = (np.split(each, np.cumsum(dims)[:-1]) for each in weight.cpu().numpy().copy())
+        curves = losses[..., :stop].cpu().numpy().copy()
+        yield [list(map(Trained, *plane)) for plane in zip(matrices, curves, strict=True)]

@@ -5,6 +5,7 @@ A conditioning is an affine map of the unit-length features, so it folds into th
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +17,13 @@ from featstore.probes.training import checkpoints
 from featstore.probes.validation import Validation
 from featstore.retrieval.ranks import Metrics
 from featstore.retrieval.scoring import score_queries
-from featstore.retrieval.space import Rows, blocks, unit
+from featstore.retrieval.space import Rows, unit
 from featstore.store.final_norm import Mapped
 
-_STOPS = (0.05, 0.15, 0.4, 1.0)  # shares of the schedule
+Choice = tuple[str, int]
+"""A conditioning, and the step to stop after."""
+
+_STOPS = (0.01, 0.04, 0.15, 0.4, 1.0)  # shares of the schedule
 _RIDGE = 0.01  # of the mean variance, added in every direction before whitening
 _MOST_ROWS = 20_000  # from which a covariance is estimated
 
@@ -57,4 +61,79 @@ class Conditioning:
         """The same probe, for unit-length features."""
         weight = head.weight if self.matrix is None else head.weight @ self.matrix.T
         return replace(head, weight=weight, bias=-(weight.astype(float) @ self.mean))
-def tune(): ...
+
+
+def tune(
+    features: Rows,
+    rows: np.ndarray,
+    classes: np.ndarray,
+    validation: Validation,
+    dims: Sequence[int],
+    recipe: Recipe,
+    seed: int,
+    device: torch.device,
+    advance: Callable[[int], object],
+) -> list[Trained]:
+    """A probe for each of `dims`: the best of `trials`, trained again on all of `rows`."""
+    steps = recipe.n_steps(len(rows))
+    settings = replace(recipe, epochs=None, steps=steps), seed, device, advance
+    stops = sorted({max(1, round(share * steps)) for share in _STOPS})
+    errors = trials(features, rows, classes, validation, stops, dims, *settings)
+    choices = {dim: choose(errors[dim], ("none", steps)) for dim in dims}
+    found, spent = {}, 0
+    for name in CONDITIONINGS:
+        if not (widths := [dim for dim in dims if choices[dim][0] == name]):
+            continue
+        ends = sorted({choices[dim][1] for dim in widths})
+        run = _conditioned(name, features, rows, classes, ends, widths, *settings[:-1], _silent)
+        for end, heads in zip(ends, run, strict=True):
+            for dim, head in zip(widths, heads, strict=True):
+                if choices[dim][1] == end:
+                    found[dim] = replace(head, chosen={"conditioning": name, "stopped_at": end})
+    advance(steps - spent)
+    return [found[dim] for dim in dims]
+
+
+def trials(
+    features: Rows,
+    rows: np.ndarray,
+    classes: np.ndarray,
+    validation: Validation,
+    stops: Sequence[int],
+    dims: Sequence[int],
+    *settings: Any,
+) -> dict[int, dict[Choice, np.ndarray]]:
+    """For each width and choice, every validation query's 1 − average precision."""
+    errors: dict[int, dict[Choice, np.ndarray]] = {dim: {} for dim in dims}
+    task, fit = validation.task, validation.fit
+    aside = Held(Mapped(features, unit), task.gallery)
+    for name in CONDITIONINGS:
+        run = _conditioned(name, features, rows[fit], classes[fit], stops, dims, *settings)
+        for stop, heads in zip(stops, run, strict=True):
+            for dim, head in zip(dims, heads, strict=True):
+                precision = score_queries(Mapped(aside, head.project), task, Metrics())["map"]
+                errors[dim][name, stop] = 1 - precision[~np.isnan(precision)]
+    return errors
+
+
+def choose(errors: dict[Choice, np.ndarray], default: Choice) -> Choice:
+    best = min(errors, key=lambda choice: errors[choice].mean())
+    return best if errors[best].mean() < 0.9 * errors[default].mean() else default
+
+
+def _conditioned(
+    name: str, features: Rows, rows: np.ndarray, classes: np.ndarray, *arguments: Any
+) -> Iterator[list[Trained]]:
+    """`checkpoints` on conditioned features, with each probe folded to take unconditioned ones."""
+    if name == "none":
+        yield from (heads for [heads] in checkpoints([features], rows, classes, *arguments))
+        return
+    sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS])
+    conditioning = Conditioning.fit(name, features, rows[sample], classes[sample])
+    held = Held(Mapped(features, conditioning), rows)
+    for [heads] in checkpoints([held], rows, classes, *arguments):
+        yield list(map(conditioning.fold, heads))
+
+
+def _silent(steps: int) -> None:
+    """The last runs share one run's length of the progress bar."""

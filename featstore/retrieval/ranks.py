@@ -104,6 +104,22 @@ def score_ranks(
     return scores, doubt > _NEGLIGIBLE
 
 
+def score_untied(ranks: np.ndarray, metrics: Metrics) -> dict[str, float]:
+    """`score_ranks` for one query with no ties, from its relevant rows' ranks, which start at 1."""
+    precision = np.arange(1.0, len(ranks) + 1) / ranks
+
+    def truncated(cutoff: int) -> float:
+        return precision[: ranks.searchsorted(cutoff, "right")].sum() / min(cutoff, len(ranks))
+
+    scores = {"map": precision.mean()} if metrics.full_map else {}
+    scores["map_at_r"] = truncated(len(ranks))
+    for k in metrics.cutoffs:
+        scores[f"recall_at_{k}"] = float(ranks[0] <= k)
+        if k > 1:
+            scores[f"map_at_{k}"] = truncated(k)
+    return scores
+
+
 @lru_cache(1)
 def _harmonic(most: int) -> np.ndarray:
     """1 + 1/2 + … + 1/n, for n from 0 to `most`."""

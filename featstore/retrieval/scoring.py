@@ -6,21 +6,26 @@ float64, where anything still within rounding is a true tie.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from featstore.retrieval.ranks import Metrics, chance_levels, score_ranks
+from featstore.retrieval.ranks import Metrics, chance_levels, score_ranks, score_untied
 from featstore.retrieval.space import Rows, Space, blocks
 from featstore.runtime.progress import progress
-from featstore.runtime.tasks import cores, map_ahead
+from featstore.runtime.tasks import cores, map_ahead, may_be_cuda
 
 _BLOCK_VALUES = 4_000_000  # distances held by each thread
 _FAISS_DEPTH = 1024  # beyond so many neighbours, sorting everything is faster than a heap
+_ALL_VALUES = 200_000_000  # and by all of them together
+_PILOT = 128  # queries that show whether float32 is worth trying
+_MANY = 1 / 16  # of the gallery; with more relevant rows, looking each one up is the slow part
 _SPARE = 8  # neighbours fetched beyond the last cutoff, to see whether a tie crosses it
 _WORTH_A_GPU = 10**8  # pairs; the CPU ranks fewer in less time than importing torch takes
 _libraries = cache(ThreadpoolController)
+
+Method = Callable[[np.ndarray, np.ndarray], tuple[dict[str, np.ndarray], np.ndarray]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,14 +67,17 @@ class Ranker:
         classes = self.task.classes[rows]
         return self.classes.searchsorted(classes), self.classes.searchsorted(classes, "right")
 
-    def full(self, rows: np.ndarray, counts: np.ndarray, dtype: type) -> tuple[dict, np.ndarray]:
-        """Rank the whole gallery. Only values are sorted, which is far faster than indices."""
-        queries = self.space.as_queries(rows)
-        distances = self.space.distances(queries, dtype)
+    def _strike_out(self, rows: np.ndarray, distances: np.ndarray) -> None:
         own = self.column[rows]
         distances[own >= 0, own[own >= 0]] = np.inf
         if self.excluded:
             distances[self.barred(rows, slice(None))] = np.inf
+
+    def full(self, rows: np.ndarray, counts: np.ndarray, dtype: type) -> tuple[dict, np.ndarray]:
+        """Rank the whole gallery. Only values are sorted, which is far faster than indices."""
+        queries = self.space.as_queries(rows)
+        distances = self.space.distances(queries, dtype)
+        self._strike_out(rows, distances)
         starts, stops = self.relevant_columns(rows)
         relevant = np.full((len(rows), (stops - starts).max()), np.inf, dtype)
         for query, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
@@ -78,6 +86,28 @@ class Ranker:
         relevant.sort()
         tolerance = self.space.rounding(queries, dtype)
         return score_ranks(distances, relevant, counts, tolerance, self.metrics)
+
+    def untied(self, rows: np.ndarray) -> tuple[dict, np.ndarray]:
+        """`full` in float64, for queries with too many relevant rows to look each one up.
+
+        A distance's last bit carries its row's relevance through the sort. Also gives the queries
+        that have ties, whose scores here are void.
+        """
+        queries = self.space.as_queries(rows)
+        distances = self.space.distances(queries, np.float64)
+        bits = distances.view(np.int64)
+        bits &= -2
+        for row, start, stop in zip(bits, *self.relevant_columns(rows), strict=True):
+            row[start:stop] |= 1
+        self._strike_out(rows, distances)
+        found, gaps = [], np.empty(len(rows))
+        for query, values in enumerate(distances):
+            values.sort()
+            gaps[query] = np.diff(values[: values.searchsorted(np.inf)]).min(initial=np.inf)
+            relevant = (bits[query].astype(np.uint8) & 1).view(bool)
+            found.append(score_untied(np.flatnonzero(relevant) + 1.0, self.metrics))
+        scores = {name: np.array([each[name] for each in found]) for name in found[0]}
+        return scores, gaps <= self.space.rounding(queries, np.float64)[:, 0]
 
     def nearest(self, rows: np.ndarray, counts: np.ndarray, barred: int) -> tuple[dict, np.ndarray]:
         """Rank only the first k, with FAISS. `barred` bounds the rows that a query must skip."""
@@ -143,32 +173,33 @@ def score_queries(
             out[name][queries] = values
 
     ranker, n_barred = Ranker(features, task, metrics), len(task.gallery) - int(n_gallery.min())
+    depth = int(n_relevant.max()) + n_barred + metrics.cutoffs[-1]
+    by_faiss = not metrics.full_map and depth <= _FAISS_DEPTH
 
-    def rank(scored: np.ndarray, dtype: type, advance: Callable[[int], object]) -> np.ndarray:
-        """Score these queries, and return those that need float64."""
-        depth = int(n_relevant.max()) + n_barred + metrics.cutoffs[-1]
-        by_faiss = dtype is np.float32 and not metrics.full_map and depth <= _FAISS_DEPTH
-        # FAISS has its own threads. Otherwise each core takes a block, and sorts it too.
-        workers = 1 if by_faiss else min(cores(), 32)
-        size = _BLOCK_VALUES // (24 * depth + (0 if by_faiss else len(task.gallery)))
+    def rank(scored: np.ndarray, method: Method, advance: Callable[[int], object]) -> np.ndarray:
+        """Score these queries, and return those that the method leaves in doubt."""
+        held = 24 * depth + len(task.gallery)
+        size = int(np.clip(_BLOCK_VALUES // held, 32, 256))
+        size = max(size, min(128, _ALL_VALUES // held // cores())) if held > 10**5 else size
+        workers = int(np.clip(_ALL_VALUES // (size * held), 1, min(cores(), 32)))
+        if method is nearest:  # FAISS has its own threads; otherwise each core takes a block
+            size, workers = int(np.clip(_BLOCK_VALUES // (24 * depth), 32, 4096)), 1
 
         def one(block: slice) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
-            rows, counts = task.queries[scored[block]], n_relevant[scored[block]]
-            if by_faiss:
-                return scored[block], *ranker.nearest(rows, counts, n_barred)
-            return scored[block], *ranker.full(rows, counts, dtype)
+            return scored[block], *method(task.queries[scored[block]], n_relevant[scored[block]])
 
-        again = [scored[:0]]
-        parts = blocks(len(scored), int(np.clip(size, 32, 4096 if by_faiss else 256)))
-        with _libraries().limit(limits=None if by_faiss else 1, user_api="blas"):
+        again, parts = [scored[:0]], blocks(len(scored), min(size, len(scored) // workers + 1))
+        with _libraries().limit(limits=None if method is nearest else 1, user_api="blas"):
             for queries, scores, doubtful in map_ahead(one, parts, workers=workers, ahead=workers):
                 keep(queries, scores)
-                again.append(queries[doubtful & (dtype is np.float32)])
+                again.append(queries[doubtful & (method is not exact)])
                 advance(len(queries) - len(again[-1]))
         return np.concatenate(again)
 
+    nearest = partial(ranker.nearest, barred=n_barred)
+    quick, exact = (partial(ranker.full, dtype=dtype) for dtype in (np.float32, np.float64))
     with progress("Ranking", len(scored), "queries") as advance:
-        if device != "cpu" and len(scored) * len(task.gallery) >= _WORTH_A_GPU:
+        if len(scored) * len(task.gallery) >= _WORTH_A_GPU and may_be_cuda(device):
             from featstore.retrieval.on_device import score_on_device
 
             rows, done = task.queries[scored], 0
@@ -177,7 +208,16 @@ def score_queries(
                 advance(block.stop - done)
                 done = block.stop
             scored = scored[done:]
-        rank(rank(scored, np.float32, advance), np.float64, advance)
+        many = (n_relevant[scored] > max(_MANY * len(task.gallery), 200)) & (not by_faiss)
+        for queries, method in (
+            (scored[many], lambda rows, _: ranker.untied(rows)),
+            (scored[~many], nearest if by_faiss else quick),
+        ):
+            pilot = np.arange(len(queries)) % (len(queries) // _PILOT + 1) == 0
+            doubtful, rest = rank(queries[pilot], method, advance), queries[~pilot]
+            if len(doubtful) <= pilot.sum() / 2:
+                rest = rank(rest, method, advance)
+            rank(np.concatenate([doubtful, rest]), exact, advance)
     found = np.flatnonzero(n_relevant)
     keep(found, chance_levels(n_relevant[found], n_gallery[found]))
     return out

@@ -5,7 +5,7 @@ the mean is subtracted. Nearly parallel vectors keep their small differences onc
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from threading import Lock
 from typing import Protocol
 
 import numpy as np
@@ -49,14 +49,8 @@ class Space:
         self._features, self._gallery, self._cosine = features, gallery, cosine
         sample = gallery[:: max(1, len(gallery) // 1024)]
         self._mean = self._read(sample).mean(axis=0)
-        shape = len(gallery), len(self._mean) + 1
-        if 4 * shape[0] * shape[1] <= _IN_MEMORY:
-            self.points = np.empty(shape, np.float32)
-        else:
-            with scratch_file() as file:
-                self.points = np.asarray(np.memmap(file, np.float32, "w+", shape=shape))
-        for block in blocks(len(gallery), 2048):
-            self.points[block] = self._as_points(gallery[block])
+        self._lock, self._exact = Lock(), np.empty((0, 0))
+        self.points = self._all_points(np.float32)
         self._radius = float(np.sqrt(2 * self.points[:, -1].max()))
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
@@ -67,9 +61,17 @@ class Space:
         centred = self._read(rows) - self._mean
         return np.column_stack([centred, np.vecdot(centred, centred) / 2])
 
-    @cached_property
-    def _exact_points(self) -> np.ndarray:
-        return np.concatenate([points for _, points in self.exact_blocks()])
+    def _all_points(self, dtype: type) -> np.ndarray:
+        """The gallery, in memory or, if it is large, in a mapped temporary file."""
+        shape = len(self._gallery), len(self._mean) + 1
+        if np.dtype(dtype).itemsize * shape[0] * shape[1] <= _IN_MEMORY:
+            points: np.ndarray = np.empty(shape, dtype)
+        else:
+            with scratch_file() as file:
+                points = np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+        for block, values in self.exact_blocks():
+            points[block] = values
+        return points
 
     def exact_blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """`points` in float64, a block at a time."""
@@ -83,15 +85,13 @@ class Space:
         return np.column_stack([self._mean - self._read(rows), np.ones(len(rows))])
 
     def distances(self, queries: np.ndarray, dtype: type) -> np.ndarray:
-        """(query, gallery). In float64 a large gallery is read again, a block at a time."""
+        """(query, gallery), in float32 or float64."""
         if dtype is np.float32:
             return queries.astype(np.float32) @ self.points.T
-        if 2 * self.points.nbytes <= _IN_MEMORY:
-            return queries @ self._exact_points.T
-        out = np.empty((len(queries), len(self._gallery)))
-        for block, points in self.exact_blocks():
-            out[:, block] = queries @ points.T
-        return out
+        with self._lock:
+            if not len(self._exact):
+                self._exact = self._all_points(np.float64)
+        return queries @ self._exact.T
 
     def rounding(self, queries: np.ndarray, dtype: type) -> np.ndarray:
         """How far apart two distances in `dtype` can be through rounding alone: (query, 1)."""

@@ -18,6 +18,14 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return F.linear(x, weight, bias)
 
 
+def stacked(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`linear` for each of a stack: (s, n, k) and (s, m, k) to (s, n, m). `bias` is (s,)."""
+    if len(x) == 1:
+        bias = None if bias is None else bias.expand(weight.shape[1]).contiguous()
+        return linear(x[0], weight[0], bias)[None]
+    return x @ weight.mT if bias is None else torch.baddbmm(bias[:, None, None], x, weight.mT)
+
+
 class PackedLinear:
     """A frozen linear layer and its activation, with the weights laid out once for `dtype`."""
 

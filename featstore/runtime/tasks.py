@@ -1,5 +1,6 @@
 """Background work that stays a bounded distance ahead of its consumer."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -39,6 +40,17 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def may_be_cuda(device: str | None) -> bool:
+    """False if `device` cannot mean a CUDA GPU. Unlike torch, this takes no time to find out."""
+    if device not in (None, "auto"):
+        return device != "cpu"
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def free_device_memory() -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 def upload(parts: list[Tensor], device: torch.device) -> Tensor:
     """`torch.stack(parts)` on the device. The copy overlaps the work already queued there."""
     if device.type != "cuda":
-        return torch.stack(parts).to(device)
+        return (torch.stack(parts) if len(parts) > 1 else parts[0][None]).to(device)
     # torch reuses pinned memory only once the copies that read it are over.
     pinned = torch.empty(len(parts), *parts[0].shape, dtype=parts[0].dtype, pin_memory=True)
     torch.stack(parts, out=pinned)

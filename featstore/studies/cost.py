@@ -70,8 +70,8 @@ class Cost:
             features = np.random.default_rng(0).standard_normal((1024, width), np.float32)
             rows, times = np.arange(len(classes)) % 1024, []
             recipe = replace(experiment.recipe, steps=_TRIAL_STEPS)
-            device = choose_device(self._device)
-            train(features, rows, classes, dims, recipe, 0, device, lambda _: times.append(now()))
+            arguments = [features], rows, classes, dims, recipe, 0, choose_device(self._device)
+            train(*arguments, lambda _: times.append(now()))
             self._seconds[key] = float(np.median(np.diff(times)))
         return self._seconds[key]
 
@@ -84,6 +84,7 @@ class Cost:
             features = np.random.default_rng(0).standard_normal((n_gallery, width), np.float32)
             rows, started = np.arange(n_gallery), now()
             classes = rows % min(n_classes, n_gallery // 2)
-            score_queries(features, Task(classes, rows[:n_queries], rows), Metrics())
+            task_like = Task(classes, rows[:n_queries], rows)
+            score_queries(features, task_like, Metrics(), device=self._device)
             self._seconds[key] = (now() - started) / (n_queries * n_gallery)
         return self._seconds[key] * len(task.queries) * len(task.gallery)

@@ -1,7 +1,6 @@
 """What the analyses compute at one layer, beyond a probe and its score."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -11,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from featstore.operations.experiment import Experiment
+from featstore.operations.experiment import Advance, Experiment
 from featstore.operations.scorer import Question, Scorer
 from featstore.operations.sweep import Records
 from featstore.probes.held import Held
@@ -42,7 +41,7 @@ class RawScores:
     def must_train(self, saved: set[str]) -> bool:
         return False
 
-    def records(self, slot: Slot, device: str | None, advance: Callable[[int], object]) -> Records:
+    def records(self, slot: Slot, advance: Advance) -> Records:
         records = self.scorer.score(slot, self.question, self.task)
         advance(1)
         return records
@@ -59,6 +58,10 @@ class OfProbes(ABC):
     with_raw = False
 
     @property
+    def scorer(self) -> Scorer:
+        return self.experiment.scorer
+
+    @property
     def slots(self) -> list[Slot]:
         return self.experiment.slots
 
@@ -73,9 +76,9 @@ class OfProbes(ABC):
     @abstractmethod
     def measure(self, slot: Slot, probe: Probe | None) -> Records: ...
 
-    def records(self, slot: Slot, device: str | None, advance: Callable[[int], object]) -> Records:
+    def records(self, slot: Slot, advance: Advance) -> Records:
         each, found = self.experiment, []
-        for probe in [None] * self.with_raw + each.probes(slot, device, lambda steps: None):
+        for probe in [None] * self.with_raw + each.probes(slot, lambda steps: None):
             found += each.scorer.once(
                 *(self.kind, slot, each.question, each.task, probe),
                 partial(self.measure, slot, probe),
@@ -86,9 +89,9 @@ class OfProbes(ABC):
 
     def same(self, label: str, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Whether pairs of rows share a label. A missing one matches nothing."""
-        if label not in self.experiment.scorer.store.manifest.labels:
+        if label not in self.scorer.store.manifest.labels:
             return np.zeros(len(rows), bool)
-        codes = self.experiment.scorer.codes(label)
+        codes = self.scorer.codes(label)
         return (codes[rows] == codes[others]) & (codes[rows] >= 0)
 
 
@@ -105,7 +108,7 @@ class Errors(OfProbes):
         return f"errors-{self.k}"
 
     def measure(self, slot: Slot, probe: Probe | None) -> Records:
-        scorer, task = self.experiment.scorer, self.experiment.task
+        scorer, task = self.scorer, self.experiment.task
         wrong = find_mistakes(scorer.embedded(slot, probe), task, self.k)
         pairs = task.queries[wrong.query], wrong.neighbour
         within = self.same("content_category", *pairs)
@@ -152,7 +155,7 @@ class Examples(Errors):
         return list({slot.model: slot for slot in by_depth}.values())
 
     def measure(self, slot: Slot, probe: Probe | None) -> Records:
-        scorer, task = self.experiment.scorer, self.experiment.task
+        scorer, task = self.scorer, self.experiment.task
         wrong = find_mistakes(scorer.embedded(slot, probe), task, self.k)
         first = np.random.default_rng(0).permutation(np.unique(wrong.query, return_index=True)[1])
         first = first[np.argsort(wrong.rank[first], kind="stable")]
