@@ -80,6 +80,8 @@ def test_browsing_and_comparing_by_keyboard(page, site):
     assert page.each("#pictures .text")[0] == MARKUP
     page.one("#clear").send_keys(Keys.ENTER)
     page.shows("#pictures", range(48))
+    page.one("#where").send_keys("content == 'c1'", Keys.ENTER)
+    page.shows("#pictures", range(6, 12))
     page.one("#pictures [data-row='7']").send_keys(Keys.ENTER)
     probes = store.results().dropna(subset="probe").set_index(["label", "layer"])["probe"]
 
@@ -99,6 +101,8 @@ def test_browsing_and_comparing_by_keyboard(page, site):
     shows_layer(1)
     page.driver.get(page.driver.current_url)
     shows_layer(1)
+    page.one("#where").send_keys("lam == 0", Keys.ENTER)
+    page.shows("#found0", featstore.search(store, row=7, k=9, layer=1, where="lam == 0")["row"])
     page.one("#to-curves").send_keys(Keys.ENTER)
     page.says(".legend", "style probe, 8-D")
     scores = store.results().query("label == 'content'")["recall_at_1"]

@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import faiss
 import numpy as np
@@ -91,6 +92,7 @@ def test_filters_and_exclusions(grid):
         ({"row": 300}, "no row 300"),
         ({"row": -1}, "no row -1"),
         ({"row": 1.5}, "whole numbers"),
+        ({"row": [1, 2]}, "one row's number"),
         ({"row": 0, "k": 1001}, "k must be"),
         ({"row": 0, "where": "lam == 7"}, "No row"),
         ({"row": 0, "probe": "../x"}, "no probe"),
@@ -128,6 +130,18 @@ def test_a_probe_index_is_built_once_and_again_if_damaged(grid, monkeypatch):
     assert featstore.verify(grid).empty
     with pytest.raises(FeatstoreError, match="trained with layer 1"):
         featstore.search(grid, row=5, probe=name, layer=2)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_an_index_follows_a_probes_weights_not_its_id(grid, approximate):
+    name = featstore.probe(grid, label="style", layer=1, dim=6, steps=3)["probe"].dropna().item()
+    featstore.search(grid, row=5, probe=name, approximate=approximate)
+    weight = np.random.default_rng(1).normal(size=(6, 16)).astype(np.float32)
+    probe = replace(featstore.load_probe(grid, name), weight=weight)
+    grid.saved.write(f"{name}.safetensors", probe.encode())
+    projected = probe.project(grid.matrix(layer=1))
+    found = featstore.search(grid, row=5, probe=name, approximate=approximate)
+    assert found["row"].tolist() == plain_neighbours(projected, projected[5], 11)[0][1:]
 
 
 def test_a_new_image_goes_through_the_recorded_preprocessing(images, path, tiny, tmp_path):
@@ -198,6 +212,8 @@ def test_an_approximate_index_reports_the_recall_that_it_has(path, tmp_path, mon
         "approximate"
     ].any()
     assert len(featstore.search(store, row=0, approximate=True, k=1000)) == 1000
+    retuned = featstore.index(store, recall=0.99)["recall_at_10"].item()
+    assert finder.nearest(store, target, 0, 10, approximately=True).index_recall == retuned > 0.97
     featstore.export(store, tmp_path / "s.h5")
     before = (tmp_path / "s.h5").read_bytes()
     found = featstore.search(tmp_path / "s.h5", row=3, approximate=True)

@@ -20,8 +20,10 @@ from tiny import put
 
 import featstore
 from featstore import FeatstoreError
+from featstore.operations import new_images
 from featstore.service import evaluation, limits
 from featstore.service.curves import layer_curves
+from featstore.store.format import MANIFEST
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +150,9 @@ def test_long_evaluations_queue_stop_with_their_clients_and_hold_nothing_up(api,
         ("DELETE store", {}, 405),
         ("GET neighbours?row=0&k=1001", {}, 422),
         ("GET neighbours?row=0&wher=lam==0", {}, 422),
+        ("GET neighbours?row=0&layer=1&layer=2", {}, 422),
+        ("GET neighbours?row=0&exclude_same=style&exclude_same=content", {}, 200),
+        ("POST neighbours?where=lam==0", {"json": {"vector": [1.0] * 32, "layer": 1}}, 422),
         ("GET neighbours?row=60", {}, 400),
         ("GET neighbours?row=0&probe=../../zarr", {}, 400),
         ("GET labels?where=open('x').read()", {}, 400),
@@ -167,6 +172,32 @@ def test_refusals(api, line, options, status):
     response = api.request(*line.split(), **options)
     assert response.status_code == status, response.text
     assert status == 200 or isinstance(response.json()["detail"], str)
+
+
+def test_errors_speak_of_parameters_and_name_no_folder(api, store, monkeypatch):
+    def detail(route, **options):
+        return api.post(route, **options).json()["detail"]
+
+    assert detail("neighbours", json={"vector": [1.0] * 32}).endswith("with `layer`.")
+    assert "extract --token`" in detail("features", json={"rows": [0], "token": "gram"})
+    assert "Content-Type" in detail("neighbours", data={"vector": 1})
+
+    def fail(*_):
+        raise FeatstoreError(f"No (/home/ann/hub/w.bin) in {store.path}, nor a/b/c or http://x/y/z")
+
+    monkeypatch.setattr("featstore.operations.new_images.NewImages.vector", fail)
+    said = detail("neighbours/image", content=b"x")
+    assert said == "No (w.bin) in s.zarr, nor a/b/c or http://x/y/z"
+
+
+def test_a_probe_cannot_be_borrowed_from_a_path(api, store):
+    name = f"{store.path}:{api.get('probes').json()[0]['id']}"
+    assert "has no probe" in api.get("evaluate", params={"probe": name}).json()["detail"]
+
+
+def test_a_bad_upload_is_refused_while_a_model_is_busy(api):
+    with new_images._forward:
+        assert api.post("neighbours/image", content=b"words", timeout=10).status_code == 400
 
 
 def test_the_remote_view_is_the_local_one(url, store):
@@ -201,6 +232,11 @@ def test_a_token_and_a_store_that_changes(extracted, images, tiny):
         for token in (None, SECRET[:-1]):
             with pytest.raises(FeatstoreError, match="401"):
                 featstore.open(url, token=token)
+        assert len(featstore.open(url, token=f"{SECRET}\n")) == 12
+        for address in (f"{url}#token={SECRET}%0Ax", url.replace("//", f"//me:{SECRET}@")):
+            with pytest.raises(FeatstoreError, match="token") as refusal:
+                featstore.open(address)
+            assert SECRET not in str(refusal.value)
         before = featstore.open(f"{url}/#token={SECRET}")
         assert len(rows_of(api.get("neighbours?row=0&k=50"))) == 11
         put(images / "c0" / "new.png", 77)
@@ -217,6 +253,8 @@ def test_a_token_and_a_store_that_changes(extracted, images, tiny):
         chunk.write_bytes(bytes(4) + chunk.read_bytes()[4:])
         for route in ("features?layer=2", "neighbours?row=0&layer=2"):
             assert api.get(route).status_code == 503
+        (extracted / MANIFEST).write_text("{")
+        assert api.get("store").status_code == 503
     with pytest.raises(FeatstoreError, match="could not be read"):
         featstore.open(url)
 
@@ -225,9 +263,10 @@ def test_curves_keep_settings_apart():
     base = {"label": "style", "split": "style", "seed": 42, "token": "cls", "dim": 8, "map": 0.5}
     changes = [{}, {"control": "random"}, {"recipe": {"lr": 1}}, {"dim": None}, {"map": 0.9}]
     changes += [{"seed": 1}, {"token": "gram"}, {"group": "a"}, {"map": None}]
+    changes += [{"probe_store": "other.zarr"}, {"head": "knn", "map": 0.1}]
     scores = [base | change | {"layer": n} for change in changes for n in (2, 1)]
     charts = layer_curves(scores)
-    assert sorted(len(chart["curves"]) for chart in charts) == [1, 1, 1, 5]
+    assert sorted(len(chart["curves"]) for chart in charts) == [1, 1, 1, 6]
     for curve in (curve for chart in charts for curve in chart["curves"]):
         assert [point["layer"] for point in curve["points"]] == [1, 2]
         assert len({point["map"] for point in curve["points"]}) == 1

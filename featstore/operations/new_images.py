@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # Forward hooks and torch's precision switches are shared by every thread.
 _forward = threading.Lock()
+_decoding = threading.Lock()  # one picture can take a gigabyte
 
 
 class NewImages:
@@ -41,8 +42,9 @@ class NewImages:
             )
 
         def compute() -> np.ndarray:
-            with _forward:  # held while decoding too, which can take a gigabyte
+            with _decoding:
                 image = _decoded(data)
+            with _forward:
                 extractor = self._models.get(model, lambda: self._load(slot.model, info))
                 from featstore.extraction.extractor import Wanted
 
@@ -58,7 +60,7 @@ class NewImages:
         if spec.local and not spec.local.exists():
             raise FeatstoreError(
                 f"The checkpoint of {name} is no longer at {spec.local}. Put it back, or say where "
-                f"it is now: featstore extract SOURCE STORE --model {name}=MODEL."
+                f"it is now: `featstore extract SOURCE STORE --model {name}=MODEL`."
             )
         with collector_paused():
             from featstore.extraction.extractor import Extractor

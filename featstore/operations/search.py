@@ -136,6 +136,8 @@ def _query(store: Store, image: Any, row: Any, vector: Any) -> Query:
     if sum(value is not None for value in (image, row, vector)) != 1:
         raise FeatstoreError("Give one thing to search for: an image, --row or --vector.")
     if row is not None:
+        if np.ndim(row):
+            raise FeatstoreError("row takes one row's number. Search for each in turn.")
         return int(as_ints("row", [row])[0])
     if vector is not None:
         if isinstance(vector, str | os.PathLike):

@@ -16,6 +16,7 @@ from featstore.probes.probe import Probe
 from featstore.retrieval import approximate
 from featstore.retrieval.nearest import Gallery, Survey, survey
 from featstore.runtime.errors import FeatstoreError, counted
+from featstore.runtime.files import digest
 from featstore.runtime.progress import notice
 from featstore.store.final_norm import Mapped
 from featstore.store.format import Slot
@@ -44,6 +45,11 @@ class Target:
     @property
     def record(self) -> dict[str, Any]:
         return vars(self.slot) | self.settings
+
+    @property
+    def weights(self) -> str | None:
+        """A probe trained again on another device keeps its id, but not its weights."""
+        return digest(self.probe.weight) if self.probe else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,11 +153,14 @@ class Searcher:
             if not target.probe:
                 return Gallery(features, survey(features, filled))
             file = IndexFile(store, "flat", slot, target.settings)
-            saved = file.get(lambda sink: (vars(survey(features, filled, sink)), {}))
+            saved = file.get(
+                lambda sink: (vars(survey(features, filled, sink)), {}), weights=target.weights
+            )
             points = saved.payload.view("<f4").reshape(len(store), -1)
             return Gallery(features, Survey(**saved.tensors), points)
 
-        return self._galleries.get(tuple(target.record.values()), make, _state(store, slot))
+        version = _state(store, slot), target.weights
+        return self._galleries.get(tuple(target.record.values()), make, version)
 
     def saved_index(self, store: Store, target: Target, recall: float | None = None) -> Saved:
         """The approximate index. Without `recall`, a stale one is rebuilt for the one it had."""
@@ -169,7 +178,7 @@ class Searcher:
             approximate.write(index, sink)
             return {}, measured
 
-        return file.get(build, **({"target": recall} if recall else {}))
+        return file.get(build, weights=target.weights, **({"target": recall} if recall else {}))
 
     def _index(self, store: Store, target: Target) -> tuple[approximate.Approximate, dict]:
         def make() -> tuple[approximate.Approximate, dict]:
@@ -177,7 +186,9 @@ class Searcher:
             gallery = self.gallery(store, target)
             return approximate.Approximate.mapped(gallery, payload, record["visited"]), record
 
-        return self._indexes.get(tuple(target.record.values()), make, _state(store, target.slot))
+        stamp = IndexFile(store, "faiss", target.slot, target.settings).stamp()
+        version = _state(store, target.slot), target.weights, stamp
+        return self._indexes.get(tuple(target.record.values()), make, version)
 
     def _label_codes(self, store: Store, label: str) -> np.ndarray:
         column = store.label_text[label]

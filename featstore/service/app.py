@@ -1,30 +1,19 @@
-"""The application: routes, the explorer's files, and errors as `{"detail": "…"}`."""
+"""The application: the API's routes and the explorer's files."""
 
-import os
 from pathlib import Path
-from typing import Any
 
-from fastapi import Depends, FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
-from starlette.requests import ClientDisconnect
 
-from featstore.runtime.errors import FeatstoreError, some
 from featstore.runtime.files import PathLike
-from featstore.runtime.progress import notice
 from featstore.runtime.version import __version__
-from featstore.service import contents, evaluation, features, neighbours, schemas
-from featstore.service.guard import Guard
+from featstore.service import contents, evaluation, features, neighbours, problems
+from featstore.service.guard import UPLOAD, Guard
 from featstore.service.served import Served
-from featstore.store.directory import DamagedChunk
 
 _STATIC = Path(__file__).with_name("static")
-_PROBLEMS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": schemas.Problem, "description": "The cause, and the repair."},
-    503: {"model": schemas.Problem, "description": "The store is damaged, or cannot be read."},
-}
 
 
 def create_app(store: PathLike, *, token: str | None = None, device: str | None = None) -> FastAPI:
@@ -38,29 +27,25 @@ def create_app(store: PathLike, *, token: str | None = None, device: str | None 
     )
     app.state.served = Served(store, device)
     app.add_middleware(Guard, token=token)
-    described = [Depends(HTTPBearer(auto_error=False))] if token else []  # `Guard` enforces it
+    shared = [Depends(_refuse_unread_options)]
+    if token:
+        shared.append(Depends(HTTPBearer(auto_error=False)))  # for the spec; `Guard` enforces it
     for module in (contents, features, neighbours, evaluation):
         app.include_router(
-            module.router, prefix="/api", responses=_PROBLEMS, dependencies=described
+            module.router, prefix="/api", responses=problems.DESCRIBED, dependencies=shared
         )
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.get("/", include_in_schema=False)(lambda: FileResponse(_STATIC / "index.html"))
-    for kind in (FeatstoreError, RequestValidationError, OSError, ClientDisconnect):
-        app.add_exception_handler(kind, _problem)
+    for kind in problems.KINDS:
+        app.add_exception_handler(kind, problems.answer)
     return app
 
 
-async def _problem(request: Request, error: Exception) -> JSONResponse:
-    status, detail = 400, str(error)
-    if isinstance(error, RequestValidationError):
-        faults = (
-            f"{'.'.join(map(str, e['loc'][1:] or e['loc']))}: {e['msg']}" for e in error.errors()
-        )
-        status, detail = 422, some(faults)
-    elif isinstance(error, OSError | DamagedChunk):
-        notice(f"{request.url.path}: {error}")
-        status = 503
-        if isinstance(error, OSError):
-            detail = f"The server cannot use the store's files: {os.strerror(error.errno or 5)}."
-    detail = request.app.state.served.last.without_paths(detail)[:2000]
-    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
+async def _refuse_unread_options(request: Request) -> None:
+    """FastAPI would drop these without a word, and so answer another question."""
+    options = request.query_params
+    for name in options:
+        if request.method == "POST" and request.scope["path"] != UPLOAD:
+            raise HTTPException(422, f"{name[:100]}: give this in the JSON body, not the address.")
+        if name != "exclude_same" and len(options.getlist(name)) > 1:
+            raise HTTPException(422, f"{name[:100]}: give this once.")

@@ -7,7 +7,7 @@ _QUESTION = (
     *("model", "token", "final_norm", "label", "split", "seed", "query", "gallery"),
     *("exclude_same", "by", "group", "sample", "n_queries", "n_gallery"),
 )
-_SETTING = ("dim", "probe_label", "control", "steps", "n_train", "recipe")
+_SETTING = ("dim", "probe_label", "probe_store", "control", "steps", "n_train", "recipe")
 _MEASURES = [f"{name}{end}" for name in ("recall_at_1", "map") for end in ("", "_low", "_high")]
 _POINT = ("layer", "probe", "chance", "chance_map", *_MEASURES)
 
@@ -15,7 +15,8 @@ _POINT = ("layer", "probe", "chance", "chance_map", *_MEASURES)
 def layer_curves(scores: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """`[{question, curves: [{setting, points}]}]`. Scores that disagree never share a curve."""
     charts: dict[str, dict[str, Any]] = {}
-    for score in sorted(scores, key=lambda score: score["layer"]):
+    retrievals = (score for score in scores if not score.get("head"))
+    for score in sorted(retrievals, key=lambda score: score["layer"]):
         question, setting, point = (
             {name: score.get(name) for name in names} for names in (_QUESTION, _SETTING, _POINT)
         )

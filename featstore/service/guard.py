@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from featstore.service import limits
 from featstore.store.remote import is_loopback
 
+UPLOAD = "/api/neighbours/image"
 _HEADERS = [
     (
         b"content-security-policy",
@@ -36,7 +37,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        upload = scope["path"] == "/api/neighbours/image"
+        upload = scope["path"] == UPLOAD
         most, received = limits.UPLOAD_BYTES if upload else limits.JSON_BYTES, 0
         too_large = HTTPException(413, f"The request is over the limit of {most // 2**20} MiB.")
 

@@ -18,13 +18,13 @@ router = APIRouter()
 @router.get("/neighbours", response_model=schemas.Neighbours)
 async def of_row(served: Shared, asked: Annotated[schemas.RowSearch, Query()]) -> Any:
     """The rows nearest a stored row, itself left out. By default at the last layer."""
-    return await to_thread.run_sync(_answer, served, asked, asked.row, asked.exclude_same)
+    return await _search(served, asked, asked.row, asked.exclude_same)
 
 
 @router.post("/neighbours", response_model=schemas.Neighbours)
 async def of_vector(served: Shared, asked: schemas.VectorSearch) -> Any:
     """The rows nearest a vector. Its layer must be named, if the store has several."""
-    return await to_thread.run_sync(_answer, served, asked, np.array(asked.vector))
+    return await _search(served, asked, np.array(asked.vector))
 
 
 @router.post(
@@ -38,12 +38,19 @@ async def of_image(
     """The rows nearest a picture, whose file is the request's body. It is not kept."""
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise FeatstoreError("Send the file itself as the body, not a form: curl --data-binary.")
-    data = await request.body()
-    return await to_thread.run_sync(_answer, served, asked, data, limiter=served.uploads)
+    return await _search(served, asked, await request.body())
+
+
+async def _search(
+    served: Served, asked: schemas.Search, query: searcher.Query, exclude_same: Sequence[str] = ()
+) -> dict[str, Any]:
+    threads = served.indexed if asked.approximate else None
+    threads = served.uploads if isinstance(query, bytes) else threads
+    return await to_thread.run_sync(_answer, served, asked, query, exclude_same, limiter=threads)
 
 
 def _answer(
-    served: Served, asked: schemas.Search, query: searcher.Query, exclude_same: Sequence[str] = ()
+    served: Served, asked: schemas.Search, query: searcher.Query, exclude_same: Sequence[str]
 ) -> dict[str, Any]:
     now = served.now()
     target = served.searcher.target(

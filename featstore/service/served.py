@@ -25,6 +25,12 @@ from featstore.runtime.tasks import cores
 from featstore.store.format import MANIFEST, Manifest
 from featstore.store.reader import Store
 
+_FOLDERS = re.compile(r"""(?<![^\s'"`(\[=@])/(?:[^\s'"`/]+/)+""")
+
+
+class Unreadable(FeatstoreError):
+    """The served store can no longer be opened, which is no fault of the request."""
+
 
 class Snapshot:
     """One state of the store. A request uses one from start to end."""
@@ -62,13 +68,16 @@ class Snapshot:
         return manifest
 
     def without_paths(self, text: str) -> str:
+        """Paths cut to their last part. Known ones go first, since they may hold spaces."""
         manifest = self.store.manifest
-        paths = [self.store.path, cache_folder(), *(Path(s["location"]) for s in manifest.sources)]
+        paths = [self.store.path, cache_folder()]
+        paths += [Path(source["location"]) for source in manifest.sources]
         specs = [Spec(m.info["spec"]) for m in manifest.models.values() if "spec" in m.info]
         paths += [spec.local for spec in specs if spec.local]
         for path in sorted(paths, key=lambda path: -len(path.parts)):
-            text = text.replace(str(path), path.name)
-        return text
+            if len(path.parts) > 2:  # `/data` could as well be a piece of a row's own path
+                text = text.replace(str(path), path.name)
+        return _FOLDERS.sub("", text)
 
     def probes(self) -> list[dict[str, Any]]:
         """The settings of each saved probe that is sound and current."""
@@ -91,13 +100,17 @@ class Served:
         self._latest = Memo(1)
         # Slow kinds of work have their own threads, and never take those that searches need.
         self.uploads, self.thumbnails = CapacityLimiter(4), CapacityLimiter(min(cores(), 4))
+        self.indexed = CapacityLimiter(16)  # these may wait for an index to be built
         self.evaluations, self.n_evaluations = CapacityLimiter(1), 0
         self.last = self.now()
 
     def now(self) -> Snapshot:
         stat = os.stat(self._watched)
         stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        self.last = snapshot = self._latest.get("store", lambda: Snapshot(self.path), stamp)
+        try:
+            self.last = snapshot = self._latest.get("store", lambda: Snapshot(self.path), stamp)
+        except FeatstoreError as error:
+            raise Unreadable(error) from error
         return snapshot
 
 

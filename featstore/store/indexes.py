@@ -42,6 +42,14 @@ class IndexFile:
         self._about = {"slot": vars(slot)} | settings
         self._name = f"index-{digest_json(self._about)[:16]}.{kind}"
 
+    def stamp(self) -> list[tuple[int, int]]:
+        """Changes when the index is built again, by any process."""
+        stats = []
+        for path in self._paths():
+            with suppress(OSError):
+                stats.append(path.stat())
+        return [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
+
     def earlier(self) -> dict[str, Any]:
         """The record of the saved index, stale or not; empty if there is none."""
         return next((saved.record for saved in self._found()), {})
@@ -75,10 +83,13 @@ class IndexFile:
         assert saved is not None
         return saved
 
-    def _found(self) -> list[Saved]:
+    def _paths(self) -> list[Path]:
         """A store that this user cannot write may hold its owner's index."""
         folders = dict.fromkeys([self._store.saved.folder(), self._store.path / RESULTS])
-        return list(filter(None, (_read(folder / self._name) for folder in folders)))
+        return [folder / self._name for folder in folders]
+
+    def _found(self) -> list[Saved]:
+        return list(filter(None, map(_read, self._paths())))
 
     def _current(self, required: dict[str, Any]) -> Saved | None:
         for saved in self._found():

@@ -21,6 +21,7 @@ from featstore.store.results import as_table
 
 _ROWS_A_REQUEST = 8192
 _TIMEOUT = 300.0
+_CHECK_ADDRESS = "Check that this is the address that `featstore serve` printed."
 
 
 def is_loopback(host: str | None) -> bool:
@@ -41,12 +42,18 @@ class Service:
         try:
             parts = urlsplit(url)
         except ValueError as error:
-            raise FeatstoreError(f"{url} is not an address ({error}).") from error
+            raise FeatstoreError(f"The address is not well formed ({error}).") from error
+        if "@" in parts.netloc:
+            raise FeatstoreError("The address takes no user name or password. Use token= instead.")
         self.url = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
-        self.token = token or unquote(parts.fragment.partition("token=")[2])
+        self.token = (token or unquote(parts.fragment.partition("token=")[2])).strip()
+        if not (self.token.isascii() and self.token.isprintable()):  # urllib's error would quote it
+            raise FeatstoreError("The token has a character that no token has. Copy it again.")
         self._direct = is_loopback(parts.hostname)
         for _ in range(5):  # a running `extract` may add rows between the two requests
-            self.manifest = Manifest.decode(self.fetch("manifest"), self.url)  # type: ignore
+            if not (manifest := self.fetch("manifest")).startswith(b'{"format":'):
+                raise FeatstoreError(f"{self.url} does not serve a store. {_CHECK_ADDRESS}")
+            self.manifest = Manifest.decode(manifest, self.url)  # type: ignore
             self.rows = self.fetch("manifest/rows")
             if digest(self.rows) == self.manifest.rows:
                 return
@@ -68,7 +75,7 @@ class Service:
             with opener.open(request, timeout=_TIMEOUT) as response:
                 return response.read()
         except urllib.error.HTTPError as error:
-            detail = "Check that this is the address that `featstore serve` printed."
+            detail = _CHECK_ADDRESS
             with error, suppress(ValueError, KeyError, TypeError, OSError):
                 detail = json.load(error)["detail"]
             raise FeatstoreError(f"{self.url} answered {error.code}: {detail}") from None

@@ -11,12 +11,12 @@ function lines(curves, metric) {
   const rank = ({ setting }) => (setting.dim == null ? 0 : setting.control ? 2 : 1);
   const sorted = curves.toSorted((a, b) => rank(a) - rank(b) || b.setting.dim - a.setting.dim);
   const raw = sorted.filter((curve) => !rank(curve)).length;
-  const words = differences(sorted.slice(raw).map((curve) => curve.setting), ["dim", "probe_label", "control"]);
+  const words = differences(sorted.slice(raw).map((curve) => curve.setting), ["dim", "probe_label", "probe_store", "control"]);
   return sorted.map(({ setting, points }, number) => {
     const n = number - raw;
     const kind = setting.control ? `control (${setting.control})` : `${setting.probe_label} probe`;
     return {
-      name: setting.dim == null ? "raw" : [kind, `${setting.dim}-D`, ...words[n]].join(", "),
+      name: setting.dim == null ? "raw" : [kind, setting.probe_store && `from ${setting.probe_store}`, `${setting.dim}-D`, ...words[n]].filter(Boolean).join(", "),
       stroke: n < 0 ? "currentColor" : COLOURS[n % COLOURS.length],
       dash: setting.control ? "2 4" : DASHES[Math.floor(Math.max(n, 0) / COLOURS.length) % DASHES.length],
       points: points.filter((point) => point[metric] != null),

@@ -9,6 +9,8 @@ const VALUES = 1000;
 const VIEWS = { browse: showPictures, neighbours: showNeighbours, curves: showCurves };
 let store, shown;
 
+// A filter that finds a picture must not narrow its neighbours too, which would all look right.
+const filterKey = () => (view().view === "neighbours" ? "among" : "where");
 const pageNumber = () => Math.max(1, parseInt(view().page) || 1);
 
 function showPictures() {
@@ -17,7 +19,10 @@ function showPictures() {
   $("previous").disabled = !offset;
   fill($("pictures"), async (signal) => {
     $("count").textContent = "";
-    const { total, rows } = await api("labels", { where, offset, limit: PAGE }, { signal });
+    const { total, rows } = await api("labels", { where, offset, limit: PAGE }, { signal }).catch((error) => {
+      if (!signal.aborted) $("next").disabled = true;
+      throw error;
+    });
     $("next").disabled = offset + PAGE >= total;
     if (!total) return state(where ? "No picture passes this filter." : "The store has no rows yet.");
     if (!rows.length) return state("This page is past the last picture.");
@@ -43,7 +48,8 @@ async function offerValues() {
 }
 
 function showFilter() {
-  $("where").value = $("filter-value").value = view().where ?? "";
+  $("where").value = $("filter-value").value = view()[filterKey()] ?? "";
+  $("where-title").textContent = filterKey() === "among" ? "Search among" : "Filter";
   if ($("filter-value").selectedIndex < 0) $("filter-value").value = "";
 }
 
@@ -94,7 +100,7 @@ function submitted(form, act) {
   $(form).addEventListener("submit", (event) => (event.preventDefault(), act()));
 }
 
-const filter = (where) => go({ where, page: null });
+const filter = (text) => go(filterKey() === "among" ? { among: text } : { where: text, page: null });
 submitted("filter", () => filter($("where").value.trim()));
 submitted("sign-in", () => (sessionStorage.setItem("token", $("token").value.trim()), start()));
 for (const name of Object.keys(VIEWS)) $(`to-${name}`).onclick = follow({ view: name });

@@ -76,13 +76,11 @@ async function neighbours(store, stored, asked, match, signal) {
   const right = found.neighbours.filter((row) => verdict(row) === "right").length;
   const digits = found.neighbours[0].score > 0.999 ? 6 : 3;
   const cards = found.neighbours.map((row) => card(row, [row.labels[match], row.score.toFixed(digits)], signal, verdict(row)));
-  const notes = [`Layer ${found.layer}; cosine, among ${found.n_gallery.toLocaleString("en")} rows.`];
-  if (found.query_held_out != null) {
-    notes.push(found.query_held_out ? "Query held out from training." : "Query not held out: matches may flatter.");
-  }
+  const held = found.query_held_out ? "Query held out from training." : "Query not held out: matches may flatter.";
   return [
     query && element("p", { class: "tally", role: "status" }, own == null ? `This row has no ${match}.` : `${right} of ${cards.length} right`),
-    element("p", { class: "note" }, notes.join(" ")),
+    element("p", { class: "note" }, `Layer ${found.layer}; cosine, among ${found.n_gallery.toLocaleString("en")} rows.`),
+    query && element("p", { class: "note held" }, found.query_held_out != null && held),
     element("ol", { class: "cards" }, cards),
   ];
 }
@@ -110,7 +108,7 @@ export async function showNeighbours(store, model, arrived) {
   const turn = ++drawing;
   const exists = await Promise.resolve(stored).then(() => true, (error) => !error.status);
   if (turn !== drawing) return;
-  if (!sought || !exists) return void ($("panels").hidden = true);
+  if (!sought || !exists) return void ($("panels").hidden = $("layer").closest(".controls").hidden = true);
 
   if (arrived || !probes) probes = api("probes");
   const listed = await probes.catch((error) => ((probes = null), error));
@@ -134,7 +132,7 @@ export async function showNeighbours(store, model, arrived) {
     offer(match, labels.map((name) => [name]), by);
     offer(probe, all.map(({ members, name }) => [members[0].id, name]), family?.members[0].id);
     const member = family?.members.find((one) => one.layer === Number(layer));
-    const asked = { k, where: now.where, ...(number ? { probe: member?.id } : { model, layer, token }) };
+    const asked = { k, where: now.among, ...(number ? { probe: member?.id } : { model, layer, token }) };
     fill(body, async (signal) => {
       if (!number || member) return neighbours(store, stored, asked, by, signal);
       if (listed instanceof Error) throw listed;
