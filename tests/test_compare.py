@@ -122,7 +122,8 @@ def test_the_report_shows_what_is_saved_and_trains_nothing(two, monkeypatch):
     assert shown.keys() == {
         *("heads-content_category", "confusion-content_category-m", "confusion-content_category-n"),
         *("heads-lam", "predictions-lam-m", "cka", "map-lam"),
-        *("difference-content", "difference-style", "difference-content_category"),
+        *("difference-content-raw features", "difference-style-raw features"),
+        "difference-content_category-kNN head",
     }
     drawn = [line.get_ydata()[0] for line in shown["heads-content_category"].figure.axes[0].lines]
     assert drawn == [*scores["accuracy"], pytest.approx(scores["chance"][0], abs=1e-3)]
@@ -131,6 +132,14 @@ def test_the_report_shows_what_is_saved_and_trains_nothing(two, monkeypatch):
         shown["cka"].figure.axes[0].images[0].get_array().ravel(),
         shown["cka"].table.query("model == other_model == 'm'")["cka"],
     )
+
+
+def test_the_report_does_not_take_a_partial_comparison_for_the_whole(two, monkeypatch):
+    monkeypatch.setattr("featstore.studies.own_questions._MAPPED", ["lam"])
+    featstore.compare(two, layer=1)
+    shown = {exhibit.name: exhibit.table for exhibit in exhibits(two)}
+    assert len(shown["cka"]) == 25
+    assert set(shown["difference-style-raw features"]["other_layer"]) == {1, 2, 3}
 
 
 def test_a_confusion_matrix_of_many_classes_shows_the_confused_ones():

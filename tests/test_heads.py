@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
@@ -164,6 +165,44 @@ def test_heads_share_the_probes_splits_and_validate_as_they_split(grid):
     assert not any(fit[name].isin(check[name]).any() for name in ("content", "style"))
 
 
+def test_a_quantity_is_split_alike_whether_or_not_it_was_taken_for_classes(tmp_path, capsys):
+    def held_out(name, heads):
+        store = classes_store(tmp_path / name, n=100, year=[*range(80), *range(20)])
+        found = {head: featstore.probe(store, head=head, label="year")["probe"] for head in heads}
+        return {head: load_head(store, ids.item()).held_out.tolist() for head, ids in found.items()}
+
+    first = held_out("a.zarr", ["ridge", "knn"])
+    assert first == held_out("b.zarr", ["knn", "ridge"])
+    assert len(first["ridge"]) == 20
+    assert any(20 <= row < 80 for row in first["ridge"])
+    said = capsys.readouterr().err
+    assert "leave out 60 of the 80 values of year" in said
+    assert "saved before" not in said
+
+
+def test_new_values_of_a_quantity_move_no_image_across(tmp_path, path, tiny):
+    def held_out(sizes):
+        for number in range(len(sizes)):
+            put(tmp_path / f"images/{number:02}.png", number)
+        names = [f"{number:02}.png" for number in range(len(sizes))]
+        pd.DataFrame({"path": names, "size": sizes}).to_csv(table := tmp_path / "images/l.csv")
+        featstore.extract(table, path, model=tiny, layer=1)
+        id_ = featstore.probe(path, head="ridge", label="size", strength=1)["probe"].item()
+        return set(load_head(path, id_).held_out)
+
+    sizes = [0, 1] * 10 + [2, 3, 3] + [2, 3] * 4
+    stages = [held_out(sizes[:n]) for n in (10, 20, 23, 31)]
+    assert [len(rows) for rows in stages] == [2, 4, 5, 6]
+    for n, rows in zip((10, 20, 23), stages, strict=False):
+        assert {row for row in stages[-1] if row < n} == rows
+
+
+def test_contents_on_both_sides_are_announced(grid, capsys):
+    for split in ("instance", "rows"):
+        featstore.probe(grid, head="ridge", layer=1, split=split)
+        assert ("same content on both sides" in capsys.readouterr().err) == (split == "rows")
+
+
 def test_an_exact_copy_of_a_held_out_image_is_not_trained_on(tmp_path, path, tiny, capsys):
     root = tmp_path / "parts"
     for number in range(12):
@@ -194,10 +233,9 @@ def test_a_class_that_training_lacks_counts_as_errors(path):
 def test_the_command_saves_heads_and_trains_nothing_twice(run, grid, monkeypatch):
     line = "probe s.zarr --head logistic --label content --layer 2 --strength 1"
     first, knn = records = json.loads(run(f"{line} --json"))
-    assert (first["head"], first["split"], knn["accuracy"], knn["head"]) == (
-        ("logistic", "rows", 1, "knn")
-    )
-    assert knn["accuracy_low"] == pytest.approx(60 / (60 + 1.96**2), abs=1e-4)
+    assert (first["head"], first["split"], knn["head"]) == ("logistic", "rows", "knn")
+    wilson = binomtest(round(60 * knn["accuracy"]), 60).proportion_ci(method="wilson")
+    assert knn["accuracy_low"] <= wilson.low + 1e-6 < wilson.high <= knn["accuracy_high"] + 1e-6
     monkeypatch.setattr("featstore.operations.heads.fit_linear", None)
     assert json.loads(run(f"{line} --json")) == records
     assert all(title in run(line) for title in ("accuracy", "top-5", "balanced", "chance", "95%"))

@@ -107,5 +107,8 @@ def test_imported_features_need_vouching_for(grid, tmp_path):
         featstore.evaluate(other, probe=name)
     with pytest.raises(FeatstoreError, match="Leave --layer out"):
         featstore.evaluate(other, probe=name, model="m", layer=2)
+    featstore.import_features(grid.matrix(layer=1), bare := tmp_path / "c.zarr", model="m")
+    with pytest.raises(FeatstoreError, match=r"style, a label that c\.zarr lacks"):
+        featstore.evaluate(bare, probe=name, model="m")
     borrowed = featstore.evaluate(other, probe=name, model="m", split="style")
     assert borrowed["map"][0] == featstore.evaluate(grid, probe=id_)["map"].item()

@@ -58,7 +58,8 @@ def _load(store: Store, id_: str, kind: type[P], stale: bool) -> P:
     if id_ not in (ids := saved_ids(store, kind)):
         known = f"It has {some(ids)}" if ids else "It has none"
         raise FeatstoreError(
-            f"{store.path} has no {noun} {id_!r}. {known}; `featstore probe` prints their ids."
+            f"{store.path} has no {noun} {id_!r}. {known}; `featstore probe` prints their ids. "
+            "`evaluate` also takes another store's, as STORE:ID."
         )
     loaded = kind.decode(store.saved.read(f"{id_}.safetensors"))
     if loaded is None:

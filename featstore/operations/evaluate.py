@@ -83,6 +83,11 @@ def evaluate(
         asked = {"model": models, "layer": layers, "token": token, "final_norm": final_norm or None}
         _check_own(use, asked if use.lender else asked | {"split": split, "seed": seed})
         models, layers, token = [own["model"]], [own["layer"]], own["token"]
+        if not as_list(label) and own["label"] not in store.manifest.labels:
+            raise FeatstoreError(
+                f"{use.probe.id} was trained on {own['label']}, a label that {store.path.name} "
+                f"lacks. Name one to score by, with --label: {some(store.manifest.labels, 30)}."
+            )
         label, final_norm = as_list(label) or own["label"], own["final_norm"]
         if not use.lender:
             split, seed = own["split"], own["seed"]

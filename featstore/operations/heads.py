@@ -145,17 +145,38 @@ class _Problem:
         inner = Sides(fit, inner.held_out & ~fit)
         problem = cls(scorer, question, values, train, held_out, classes, coded, inner, strengths)
         problem._check(head)
-        if final and len(train) < len(both):
+        if final:
+            problem._announce(len(both) - len(train))
+        return problem
+
+    def _announce(self, n_copies: int) -> None:
+        """Say what about the rows bears on the scores."""
+        label, tested = self.question.label, self.values[self.held_out]
+        if n_copies:
             notice(
-                f"Not training on {counted(len(both) - len(train), 'row')} with an exact copy "
-                "among the held-out rows."
+                f"Not training on {counted(n_copies, 'row')} with an exact copy among the "
+                "held-out rows."
             )
-        if final and classes and (unknown := (~values.iloc[held_out].isin(classes)).sum()):
+        if self.classes and (unknown := (~tested.isin(self.classes)).sum()):
             notice(
                 f"No training row has the {label} of {counted(unknown, 'held-out row')}; "
                 "those count as errors."
             )
-        return problem
+        if untested := (~pd.Index(self.classes).isin(tested)).sum():
+            quantity = " If it is a quantity, use --head ridge." * (tested.dtype.kind in "if")
+            notice(
+                f"The scores leave out {untested:,} of the {len(self.classes):,} values of "
+                f"{label}, which no held-out row has.{quantity}"
+            )
+        # For content_category, the split has said this already.
+        asked = self.question.split == "rows" and label not in ("content", "content_category")
+        if asked and "content" in (table := self.scorer.store.label_text):
+            content = table["content"]
+            if content.iloc[self.held_out].dropna().isin(content.iloc[self.train]).any():
+                notice(
+                    f"The rows split has images of the same content on both sides, so {label} is "
+                    "scored on familiar contents. --split instance keeps each on one side."
+                )
 
     def _check(self, head: str) -> None:
         label, split, tested = self.question.label, self.question.split, self.values[self.held_out]

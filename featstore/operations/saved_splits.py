@@ -15,6 +15,9 @@ from featstore.runtime.progress import notice
 from featstore.store.format import DIGEST
 from featstore.store.reader import Store
 
+_COMMON = 5  # rows of a value, for a fifth of them to be held out
+_UNSAVED = pd.Series([], pd.Index([], TEXT), bool)
+
 
 def split_name(store: Store, split: str) -> str:
     """The split's one name, once it is known that the store has the label it needs."""
@@ -42,8 +45,14 @@ def split_rows(
         sides = splits.follow_partition(table[unit])
     else:
         unit, units, groups = _units(store, split, label, numeric)
-        name = f"split-{digest_json([split, unit, seed])[:16]}.parquet"
-        sides = splits.sides_of(units, _held_out(store, name, units, groups, seed, final))
+        name, start = _file(split, unit, seed), _UNSAVED
+        if numeric and split == "rows":
+            # Pooling rare values draws another split, which must not pass for that of the classes.
+            own, rare = _file("rows of a quantity", unit, seed), units.notna() & groups.isna()
+            if rare.any() or len(store.saved.split(own)):
+                shared = store.saved.split(name)
+                name, start = own, shared[shared.index.isin(units[~rare])]
+        sides = splits.sides_of(units, _held_out(store, name, units, groups, seed, start, final))
     if final:
         _announce(store, sides, split, label, unit)
     return sides
@@ -57,8 +66,11 @@ def split_again(
         parts = splits.JOINT_PARTS
         return _jointly(split_again(store, s, label, seed, rows, numeric=numeric) for s in parts)
     units, groups = (column.iloc[rows] for column in _units(store, split, label, numeric)[1:])
-    unsaved = pd.Series([], pd.Index([], TEXT), bool)
-    return splits.sides_of(units, splits.hold_out(units, groups, seed, unsaved)[0])
+    return splits.sides_of(units, splits.hold_out(units, groups, seed, _UNSAVED)[0])
+
+
+def _file(split: str, unit: str, seed: int) -> str:
+    return f"split-{digest_json([split, unit, seed])[:16]}.parquet"
 
 
 def _jointly(parts: Iterable[Sides]) -> Sides:
@@ -70,16 +82,16 @@ def _units(store: Store, split: str, label: str, numeric: bool) -> tuple[str, pd
     """The label that a split is saved under, what it keeps together, and within which groups."""
     table, digests = store.label_text, store.row_table[DIGEST]
     unit, *grouping = splits.split_labels(split, label)
-    ungrouped = pd.Series("", table.index)
-    groups = table.get(grouping[0] if grouping else None, ungrouped)
+    groups = table.get(grouping[0] if grouping else None, pd.Series("", table.index))
     if split != "rows":
         units = as_text(table[unit]).rename(unit)
         splits.check_nested(units, groups.rename(f"{unit}_category"))
         return unit, units, groups
     # Images are told apart by their bytes, so exact duplicates fall on one side.
     units = digests.where(digests != "", table["path"]).where(groups.notna())
-    # Value by value, a quantity's rare values would never be held out.
-    return label, units, ungrouped if numeric and groups.value_counts().min() < 5 else groups
+    if numeric:  # one by one, a quantity's rare values would never be held out: they form a group
+        groups = groups.where(groups.map(groups.value_counts()) >= _COMMON)
+    return label, units, groups
 
 
 def _announce(store: Store, sides: Sides, split: str, label: str, unit: str) -> None:
@@ -101,13 +113,23 @@ def _announce(store: Store, sides: Sides, split: str, label: str, unit: str) -> 
 
 
 def _held_out(
-    store: Store, name: str, units: pd.Series, groups: pd.Series, seed: int, final: bool
+    store: Store,
+    name: str,
+    units: pd.Series,
+    groups: pd.Series,
+    seed: int,
+    start: pd.Series,
+    final: bool,
 ) -> pd.Series:
-    earlier = store.saved.split(name)
-    held, balanced = splits.hold_out(units, groups, seed, earlier)
+    """The choices saved as `name`, or else those of `start`, extended to every unit."""
+
+    def extend(earlier: pd.Series) -> tuple[pd.Series, bool]:
+        return splits.hold_out(units, groups, seed, earlier if len(earlier) else start)
+
+    held, balanced = extend(earlier := store.saved.split(name))
     if final and len(held) > len(earlier):
         with store.saved.lock():
-            held, balanced = splits.hold_out(units, groups, seed, store.saved.split(name))
+            held, balanced = extend(store.saved.split(name))
             store.saved.write_split(name, held)
     if final and not balanced:
         notice(

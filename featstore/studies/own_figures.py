@@ -106,11 +106,13 @@ def plot_cka(records: pd.DataFrame) -> Figure:
     return figure
 
 
-def plot_confusion(predictions: pd.DataFrame) -> Figure:
+def plot_confusion(predictions: pd.DataFrame, title: str = "") -> Figure:
     """`head.predictions()` as a confusion matrix. Of many classes, those with the most errors."""
     true, predicted = predictions["true"], predictions["predicted"]
     classes = pd.Index(pd.concat([true, predicted]).unique()).sort_values()
-    title = f"{(true == predicted).mean():.1%} right, of {len(true):,} held-out rows"
+    title = _headed(
+        title, f"{(true == predicted).mean():.1%} right, of {len(true):,} held-out rows"
+    )
     if len(classes) > MOST_CONFUSED:
         title += f"\nthe {MOST_CONFUSED} classes of {len(classes):,} in the most errors"
         wrong = true != predicted
@@ -138,7 +140,7 @@ def plot_confusion(predictions: pd.DataFrame) -> Figure:
     return figure
 
 
-def plot_predictions(predictions: pd.DataFrame) -> Figure:
+def plot_predictions(predictions: pd.DataFrame, title: str = "") -> Figure:
     """A ridge head's `predictions()` against the truth."""
     figure, [[panel]] = panels(1, 1, (4.5, 3.5))
     shown = predictions.sample(min(len(predictions), 5000), random_state=0)
@@ -147,7 +149,7 @@ def plot_predictions(predictions: pd.DataFrame) -> Figure:
     panel.plot(ends, ends, "--", color=_GREY, linewidth=1, label="no error")
     panel.set(xlabel="true", ylabel="predicted")
     some = f"{len(shown):,} of " * (len(shown) < len(predictions))
-    return _finish(figure, f"{some}{len(predictions):,} held-out rows")
+    return _finish(figure, _headed(title, f"{some}{len(predictions):,} held-out rows"))
 
 
 def plot_map(points: pd.DataFrame, labels: pd.Series) -> Figure:
@@ -234,6 +236,10 @@ def _finish(figure: Figure, title: str, marker_scale: float = 1) -> Figure:
         figure.legend(entries.values(), entries.keys(), loc="outside lower center", **options)
     figure.suptitle(title, wrap=True)
     return figure
+
+
+def _headed(title: str, line: str) -> str:
+    return f"{plain(title, 56)}\n{line}" if title else line
 
 
 def _named(values: pd.Series) -> str:

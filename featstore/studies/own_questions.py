@@ -80,11 +80,13 @@ def _predictions(store: Store, section: str, record: pd.Series) -> Exhibit:
         f"{record['label']} as predicted by the {scored_by(record)} {record['probe']} on "
         f"{record['model']}, layer {record['layer']}, the last one probed{_setting(record)}."
     )
+    title = f"{record['label']} from {record['model']}, layer {record['layer']}"
     if record["head"] == "ridge":
-        figure = figures.plot_predictions(table)
+        figure = figures.plot_predictions(table, title)
         return Exhibit(section, f"predictions-{stem}", caption, figure, table.reset_index())
     counts = table.groupby(["true", "predicted"]).size().reset_index(name="rows")
-    return Exhibit(section, f"confusion-{stem}", caption, figures.plot_confusion(table), counts)
+    figure = figures.plot_confusion(table, title)
+    return Exhibit(section, f"confusion-{stem}", caption, figure, counts)
 
 
 def _transfer(scores: pd.DataFrame) -> Iterator[Exhibit]:
@@ -121,10 +123,19 @@ def _compared(store: Store) -> Iterator[Exhibit]:
     token, models = _token(store)
     scorer = NotingScorer(store, models, [], token, False)
     comparison = Comparison(scorer, 42, MAX_ROWS)
-    saved = [table.iloc[0].dropna() for table in saved_comparisons(store)]
-    if not any(first["measure"] == "cka" for first in saved):
+
+    def covers(table: pd.DataFrame) -> bool:
+        pairs = comparison.pairing.pairs(scorer.slots)
+        slots = scorer.slots if "cka" in table else [slot for pair in pairs for slot in pair]
+        sides = table[["model", "layer"]], table[["other_model", "other_layer"]]
+        shown = {(model, layer) for side in sides for model, layer in side.to_numpy()}
+        return all((slot.model, slot.layer) in shown for slot in slots)
+
+    # A comparison of only some layers, or from before a model was added, does not stand for all.
+    whole = [table.iloc[0].dropna() for table in saved_comparisons(store) if covers(table)]
+    if not any(first["measure"] == "cka" for first in whole):
         comparison.similarity()
-    if not any(first["measure"] != "cka" and "probe" not in first for first in saved):
+    if not any(first["measure"] != "cka" and "probe" not in first for first in whole):
         for question, task in comparison.tasks([], None).items():
             comparison.raw(question, task)
     comparison.trained([], None, probes=False)
@@ -137,7 +148,8 @@ def _compared(store: Store) -> Iterator[Exhibit]:
                 f"{_setting(first)}{seed}, on the {first['n_rows']:,} rows that both have. Where a "
                 "band includes zero, these rows do not tell the two apart."
             )
-            name, figure = f"difference-{first['label']}", figures.plot_differences(table)
+            name = f"difference-{first['label']}-{scored_by(first)}"
+            figure = figures.plot_differences(table)
             yield Exhibit("Comparing models", name, caption, figure, numbers)
         elif len(table) > 1:
             caption = (
