@@ -13,6 +13,7 @@ import pandas as pd
 from measuring import FEATSTORE, line, run, timed
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import featstore
@@ -25,10 +26,15 @@ parser.add_argument("--rows", type=int, default=20_000)
 parser.add_argument("--width", type=int, default=768)
 parser.add_argument("--classes", type=int, default=100)
 parser.add_argument("--layers", type=int, default=12)
-parser.add_argument("--peer-layers", type=int, default=2, help="how many scikit-learn is timed on")
+parser.add_argument(
+    "--seconds",
+    type=float,
+    default=300,
+    help="scikit-learn starts no further layer that would take the run past this",
+)
 parser.add_argument("--decay", type=float, default=0.5, help="axis k has spread k ** -decay")
 parser.add_argument("--memory", action="store_true", help="measure peak private memory (Linux)")
-options = parser.parse_args()
+options, began = parser.parse_args(), time.perf_counter()
 
 
 def make_store(folder):
@@ -68,39 +74,42 @@ def sweep(store):
     scores = featstore.probe(store, head="logistic").query("head == 'logistic'").set_index("layer")
     size = f"{options.layers} × {len(STRENGTHS)} fits, {options.rows:,} × {options.width}"
     line(f"featstore probe --head logistic, {size}", f"{seconds:.1f} s, with start-up and kNN")
+    line("  classes; training rows", f"{options.classes}; {scores['n_train'].max():,}")
     line("  heads that did not converge", scores["unconverged"].sum())
-    timed_layers = [
-        part[len(part) // 2] for part in np.array_split(store.layers(), options.peer_layers)
-    ]
-    y, lam, peer = store.labels["category"].to_numpy(), store.labels["lam"].to_numpy(), []
-    for layer in map(int, timed_layers):
+    y, peer = store.labels["category"].to_numpy(), {}
+    # Classes part steadily with depth, so layers taken from the middle outwards stand for all.
+    for layer in sorted(store.layers(), key=lambda layer: abs(2 * layer - options.layers - 1)):
+        if peer and time.perf_counter() - began + max(peer.values()) > options.seconds:
+            break
         ours, x = scores.loc[layer], store.matrix(layer=layer)
         head = load_head(store, ours["probe"])
         train, test = head.train, head.held_out
         inner = split_again(store, "rows", "category", 42, train, numeric=False)
-        took, (scaler, model, chosen) = timed(peer_sweep, x[train], y[train], inner)
-        peer.append(took)
-        found = model.score(scaler.transform(x[test]), y[test])
-        line(
-            f"scikit-learn, layer {layer}",
-            f"{took:.1f} s; strength {chosen:g}, accuracy {found:.4f}",
-        )
-        model.set_params(C=1 / ours["strength"], max_iter=1000, tol=1e-5)
-        model.fit(scaler.transform(x[train]), y[train])
-        theirs = model.score(scaler.transform(x[test]), y[test])
-        both = f"{theirs:.4f}; featstore {ours['accuracy']:.4f}"
-        line(f"  accuracy at featstore's strength {ours['strength']:g}, converged", both)
-        ridge = featstore.probe(store, head="ridge", layer=layer).iloc[0]
-        head, scaler = load_head(store, ridge["probe"]), StandardScaler()
-        model = Ridge(ridge["strength"]).fit(scaler.fit_transform(x[head.train]), lam[head.train])
-        theirs = model.score(scaler.transform(x[head.held_out]), lam[head.held_out])
-        line(
-            f"  ridge R² at strength {ridge['strength']:g}",
-            f"{theirs:.5f}; featstore {ridge['r2']:.5f}",
-        )
-    whole = np.mean(peer) * options.layers
-    scaled = f"scikit-learn, scaled from {len(peer)} layers to {options.layers}"
-    line(scaled, f"{whole:.1f} s; featstore is {whole / seconds:.1f}× as fast")
+        peer[layer], (scaler, model, chosen) = timed(peer_sweep, x[train], y[train], inner)
+        both = f"{model.score(scaler.transform(x[test]), y[test]):.4f} at {chosen:g}"
+        both += f"; featstore {ours['accuracy']:.4f} at {ours['strength']:g}"
+        line(f"scikit-learn, layer {layer}", f"{peer[layer]:.1f} s; accuracy {both}")
+        if len(peer) == 1:
+            agreement(store, layer, head, ours["accuracy"])
+    whole, named = np.mean([*peer.values()]) * options.layers, ", ".join(map(str, sorted(peer)))
+    how = "all layers" if len(peer) == options.layers else f"scaled up from layers {named}"
+    line(f"scikit-learn, {how}", f"{whole:.1f} s; featstore is {whole / seconds:.1f}× as fast")
+
+
+def agreement(store, layer, head, accuracy):
+    """Both libraries' held-out scores at the strengths that featstore chose."""
+    x = store.matrix(layer=layer)
+
+    def theirs(model, head, label):
+        y, model = store.labels[label].to_numpy(), make_pipeline(StandardScaler(), model)
+        return model.fit(x[head.train], y[head.train]).score(x[head.held_out], y[head.held_out])
+
+    strength = head.settings["strength"]
+    found = theirs(LogisticRegression(C=1 / strength, max_iter=300, tol=1e-5), head, "category")
+    line(f"  accuracy at strength {strength:g}", f"{found:.4f}; featstore {accuracy:.4f}")
+    ours = featstore.probe(store, head="ridge", layer=layer).iloc[0]
+    found = theirs(Ridge(ours["strength"]), load_head(store, ours["probe"]), "lam")
+    line(f"  ridge R² at strength {ours['strength']:g}", f"{found:.5f}; featstore {ours['r2']:.5f}")
 
 
 def memory(store):
