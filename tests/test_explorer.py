@@ -88,7 +88,7 @@ def test_browsing_and_comparing_by_keyboard(page, site):
     def shows_layer(layer):
         spaces = [{"layer": layer}, *({"probe": probes[n, layer]} for n in ("content", "style"))]
         for number, label in enumerate(["content", "content", "style"]):
-            found = featstore.search(store, row=7, k=9, **spaces[number])
+            found = featstore.search(store, row=7, k=12, **spaces[number])
             page.shows(f"#found{number}", found["row"])
             marks = [text == "✓ right" for text in page.each(f"#found{number} .mark")]
             assert marks == (found[label] == store.labels[label][7]).tolist()
@@ -102,7 +102,7 @@ def test_browsing_and_comparing_by_keyboard(page, site):
     page.driver.get(page.driver.current_url)
     shows_layer(1)
     page.one("#where").send_keys("lam == 0", Keys.ENTER)
-    page.shows("#found0", featstore.search(store, row=7, k=9, layer=1, where="lam == 0")["row"])
+    page.shows("#found0", featstore.search(store, row=7, k=12, layer=1, where="lam == 0")["row"])
     page.one("#to-curves").send_keys(Keys.ENTER)
     page.says(".legend", "style probe, 8-D")
     scores = store.results().query("label == 'content'")["recall_at_1"]
@@ -117,7 +117,7 @@ def test_new_images_and_mistakes(page, site):
     page.says("#query", "Pick a picture")
     file = store.path.parent / "images" / "20.png"
     page.one("#file").send_keys(str(file))
-    assert page.shows("#found0", [20, *featstore.search(store, row=20, k=8)["row"]])
+    assert page.shows("#found0", [20, *featstore.search(store, row=20, k=11)["row"]])
     assert not page.each(".mark")
     page.driver.execute_script(
         """const dataTransfer = new DataTransfer();

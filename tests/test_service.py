@@ -180,6 +180,7 @@ def test_errors_speak_of_parameters_and_name_no_folder(api, store, monkeypatch):
 
     assert detail("neighbours", json={"vector": [1.0] * 32}).endswith("with `layer`.")
     assert "extract --token`" in detail("features", json={"rows": [0], "token": "gram"})
+    assert {"GET", "POST"} <= set(api.put("neighbours").headers["Allow"].split(", "))
     assert "Content-Type" in detail("neighbours", data={"vector": 1})
 
     def fail(*_):
@@ -192,7 +193,7 @@ def test_errors_speak_of_parameters_and_name_no_folder(api, store, monkeypatch):
 
 def test_a_probe_cannot_be_borrowed_from_a_path(api, store):
     name = f"{store.path}:{api.get('probes').json()[0]['id']}"
-    assert "has no probe" in api.get("evaluate", params={"probe": name}).json()["detail"]
+    assert "own probes" in api.get("evaluate", params={"probe": name}).json()["detail"]
 
 
 def test_a_bad_upload_is_refused_while_a_model_is_busy(api):

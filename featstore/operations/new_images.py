@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from featstore.extraction.pipeline import _MOST_ASPECT as MOST_ASPECT
+from featstore.extraction.decoders import MOST_ASPECT
 from featstore.extraction.specs import Spec
 from featstore.images.container import UnreadableImage
 from featstore.images.decoding import decode

@@ -38,6 +38,7 @@ def create_app(store: PathLike, *, token: str | None = None, device: str | None 
     app.get("/", include_in_schema=False)(lambda: FileResponse(_STATIC / "index.html"))
     for kind in problems.KINDS:
         app.add_exception_handler(kind, problems.answer)
+    app.add_exception_handler(405, problems.wrong_method)
     return app
 
 

@@ -59,6 +59,8 @@ async def _cancel_on_leaving(request: Request, scope: anyio.CancelScope) -> None
 
 def _check(served: Served, asked: schemas.Evaluation) -> None:
     """Refuse what is misnamed or too large, without waiting for a turn."""
+    if ":" in (asked.probe or ""):  # `evaluate` would open the store that it names
+        raise FeatstoreError("Only this store's own probes are served. Give the id alone.")
     store, searcher = served.now().store, served.searcher
     rows = np.ones(len(store), bool)
     for model in [asked.model] if asked.model or asked.probe else store.models:

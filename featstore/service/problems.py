@@ -36,6 +36,14 @@ async def answer(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
 
 
+async def wrong_method(request: Request, error: Any) -> JSONResponse:
+    """Starlette lists the methods of only the first route at a path."""
+    described = request.app.openapi()["paths"].get(request.scope["path"], [])
+    methods = {*map(str.upper, described), *(error.headers or {}).get("Allow", "GET").split(", ")}
+    allowed = ", ".join(sorted(methods))
+    return JSONResponse({"detail": f"This route takes {allowed}."}, 405, {"Allow": allowed})
+
+
 def _as_parameter(found: re.Match[str]) -> str:
     """The library names options as flags. Commands, which are in backticks, keep theirs."""
     return f"`{found[1].replace('-', '_')}`" if found[1] else found[0]

@@ -89,13 +89,13 @@ export async function showNeighbours(store, model, arrived) {
   const now = view();
   const { layers = [], tokens = {} } = store.models[model] ?? {};
   const layer = now.layer ?? layers.at(-1);
-  const k = now.k ?? "9";
+  const k = now.k ?? "12";
   Object.assign($("layer"), { max: layers.length - 1, disabled: layers.length < 2 });
   $("layer").value = layers.indexOf(Number(layer));
   $("layer-shown").value = $("layer").ariaValueText = layer ?? "";
   $("layer").oninput = (event) => go({ layer: layers[event.target.value] }, true);
   $("k").onchange = (event) => go({ k: event.target.value });
-  offer($("k"), [...new Set(["9", "18", "36", "72", k])].map((n) => [n]), k);
+  offer($("k"), [...new Set(["12", "24", "48", "96", k])].map((n) => [n]), k);
 
   const stored = now.row && api(`rows/${encodeURIComponent(now.row)}`);
   const sought = now.row || file;
