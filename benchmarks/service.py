@@ -1,6 +1,6 @@
 """Search through HTTP beside bare FAISS, an approximate index, and many clients at once.
 
-Linux only. The defaults take 3 GB of memory and 2 GB of disk.
+Linux only. The defaults take 5 GB of memory and 2 GB of disk.
 """
 
 import argparse
@@ -85,9 +85,7 @@ def overlap(found, exact):
     return np.mean([len(set(a) & set(b)) / 10 for a, b in zip(found, exact, strict=True)])
 
 
-def exact_search(port, rows, queries):
-    index = faiss.IndexFlatIP(WIDTH)
-    index.add(rows)
+def exact_search(port, index, queries):
     bare, ours = [], []
     with connect(port) as connection:
         first, _ = timed(neighbours, connection, queries[0])
@@ -96,7 +94,7 @@ def exact_search(port, rows, queries):
             time.sleep(0.2)  # FAISS's threads spin for a while after their work
             ours += [timed(neighbours, connection, query) for query in part]
     (bare_times, exact), (our_times, found) = zip(*bare, strict=True), zip(*ours, strict=True)
-    print(f"Exact top-10 over {len(rows):,} × {WIDTH}")
+    print(f"Exact top-10 over {index.ntotal:,} × {WIDTH}")
     line(f"  bare IndexFlatIP, {faiss.omp_get_max_threads()} threads", spread(bare_times))
     line("  through HTTP", spread(our_times))
     extra = 1000 * (np.median(our_times) - np.median(bare_times))
@@ -116,6 +114,20 @@ def beside_an_evaluation(port, queries):
             seconds.append(timed(neighbours, connection, queries[len(seconds) % len(queries)])[0])
             time.sleep(0.1)
     line(f"  during an evaluation of {evaluation.result():.0f} s", spread(seconds))
+
+
+def many_threads(index, queries, n_threads, duration):
+    end = time.monotonic() + duration
+
+    def thread(number):
+        seconds = []
+        while time.monotonic() < end:
+            seconds.append(timed(index.search, queries[number % len(queries)][None], 10)[0])
+        return seconds
+
+    with ThreadPoolExecutor(n_threads) as pool:
+        seconds = np.concatenate(list(pool.map(thread, range(n_threads))))
+    line(f"  bare IndexFlatIP from {n_threads} threads, searches only", spread(seconds))
 
 
 def many_clients(server, port, n_rows, queries, n_clients, duration):
@@ -153,6 +165,15 @@ def many_clients(server, port, n_rows, queries, n_clients, duration):
     line("  the server's own memory at each sixth, MB (target: flat)", ", ".join(map(str, memory)))
 
 
+def bare_index(rows, lists, visited):
+    """FAISS's own index of the same shape, with no second ranking."""
+    index = faiss.index_factory(WIDTH, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+    index.train(rows[: 40 * lists])
+    index.add(rows)
+    index.nprobe = visited
+    return index
+
+
 def approximate_search(store, port, rows, queries):
     seconds, printed = run(*FEATSTORE, "index", store, "--json")
     [report] = json.loads(printed)
@@ -160,7 +181,11 @@ def approximate_search(store, port, rows, queries):
     with connect(port) as connection:
         first, _ = timed(neighbours, connection, queries[0], True)
         times, found = zip(*(timed(neighbours, connection, q, True) for q in queries), strict=True)
+    index = bare_index(rows, report["lists"], report["visited"])
+    bare_times, bare = zip(*(timed(index.search, q[None], 10) for q in queries), strict=True)
     print(f"Approximate top-10 over {len(rows):,} × {WIDTH}")
+    line("  bare IVF, SQ8, visiting as many lists", spread(bare_times))
+    line("  its recall@10", f"{overlap([ids[0] for _, ids in bare], exact):.4f}")
     line("  featstore index", f"{seconds:.0f} s, {report['bytes'] / 1e6:.0f} MB")
     visited = f"{report['visited']} of {report['lists']} lists"
     line("  the recall@10 that it reports", f"{report['recall_at_10']:.4f}, visiting {visited}")
@@ -178,9 +203,12 @@ parser.add_argument("--seconds", type=float, default=60)
 sizes = parser.parse_args()
 if sizes.exact_rows:
     with served(sizes.exact_rows, sizes.queries) as (_, server, port, rows, queries):
-        exact_search(port, rows, queries)
+        flat = faiss.IndexFlatIP(WIDTH)
+        flat.add(rows)
+        exact_search(port, flat, queries)
         beside_an_evaluation(port, queries)
         many_clients(server, port, len(rows), queries, sizes.clients, sizes.seconds)
+        many_threads(flat, queries, sizes.clients, sizes.seconds / 6)
 if sizes.approximate_rows:
     with served(sizes.approximate_rows, sizes.queries) as (store, _, port, rows, queries):
         approximate_search(store, port, rows, queries)
