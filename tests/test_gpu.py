@@ -20,6 +20,7 @@ from featstore.extraction.decoders import Decoders, Item
 from featstore.extraction.extractor import Extractor, Wanted, error_over_spread
 from featstore.extraction.specs import Spec
 from featstore.images.sources import open_container
+from featstore.probes import feed, training
 from featstore.retrieval import on_device, scoring
 from featstore.retrieval.ranks import Metrics
 from featstore.retrieval.scoring import Task, score_queries
@@ -209,3 +210,20 @@ def test_a_device_that_fails_still_gives_right_scores(device, fault, monkeypatch
     found = score_queries(features, task, Metrics(), device=device)
     np.testing.assert_allclose(found["map"], score_queries(features, task, Metrics())["map"])
     assert ("Ranking on the CPU" in capsys.readouterr().err) == (fault != "small")
+
+
+@pytest.mark.parametrize("loss", ["focal", "infonce"])
+def test_layers_trained_together_end_as_they_would_alone(device, grid, loss, tmp_path, monkeypatch):
+    options = {"label": "style", "dim": [4, 8], "steps": 12, "loss": loss}
+    copy = shutil.copytree(grid.path, tmp_path / "copy.zarr")
+    alone, stacks, train = featstore.probe(copy, device="cpu", **options), [], training.train
+    if device != "cuda":
+        monkeypatch.setattr(feed, "planes_that_fit", lambda *arguments: 2)
+    monkeypatch.setattr(training, "train", lambda p, *a: stacks.append(len(p)) or train(p, *a))
+    together = featstore.probe(grid, device=device, **options)
+    assert stacks == [2]
+    np.testing.assert_allclose(together["map"], alone["map"], atol=1e-3)
+    for name in together["probe"].dropna():
+        ours, theirs = (featstore.load_probe(store, name) for store in (grid, copy))
+        np.testing.assert_allclose(ours.weight, theirs.weight, atol=1e-5)
+        np.testing.assert_allclose(ours.losses, theirs.losses, rtol=1e-4)

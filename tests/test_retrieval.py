@@ -142,10 +142,15 @@ def test_queries_with_very_many_relevant_rows(n_excluded):
 
 def test_ties_among_very_many_relevant_rows_score_as_scikit_learn_does():
     random = np.random.default_rng(0)
-    features, classes = random.normal(size=(300, 5))[np.arange(600) // 2], random.integers(0, 2, 600)
+    features, classes = (
+        random.normal(size=(300, 5))[np.arange(600) // 2],
+        random.integers(0, 2, 600),
+    )
     cosines = (space.unit(features) @ space.unit(features).T).round(12)
     scores = everything(features, classes)
     for query in range(0, 600, 50):
         others = np.arange(600) != query
-        expected = average_precision_score(classes[others] == classes[query], cosines[query, others])
+        expected = average_precision_score(
+            classes[others] == classes[query], cosines[query, others]
+        )
         assert scores["map"][query] == pytest.approx(expected, abs=1e-9)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from featstore.probes.recipe import Recipe
 from featstore.retrieval.space import unit
 from featstore.runtime.errors import FeatstoreError
 from featstore.store.final_norm import FinalNorm
 from featstore.store.tensors import pack, unpack
 
-_STILL_FALLING = 0.05
+_NEAR_GUESSING, _STILL_FALLING = 0.8, 0.03  # shares of the loss of a guess
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +48,15 @@ class Probe:
 
     @property
     def unconverged(self) -> bool:
-        """Whether the loss was still falling, in a run that validation did not stop."""
+        """Whether the loss ended near a guess's or still falling, unless validation stopped it."""
         steps = len(self.losses)
         if not steps or steps < self.settings["steps"]:
             return False
         if steps < 4:
             return True
-        third, last = (part.mean() for part in np.array_split(self.losses, 4)[2:])
-        return bool(third - last > _STILL_FALLING * third)
+        guessing = Recipe(**self.settings["recipe"]).guessing_loss(self.settings["n_train"])
+        _, second, _, last = (part.mean() / guessing for part in np.array_split(self.losses, 4))
+        return bool(last > _NEAR_GUESSING or second - last > _STILL_FALLING)
 
     def project(self, features: np.ndarray) -> np.ndarray:
         """`embed` before its last normalisation, in float64: early layers' rows barely differ."""

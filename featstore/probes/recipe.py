@@ -7,7 +7,7 @@ from featstore.runtime.errors import FeatstoreError, unknown
 
 LOSSES = ("focal", "infonce")
 RECIPES = ("study", "tuned")
-CONDITIONINGS = ("none", "centred", "whitened", "within-class")
+CONDITIONINGS = ("none", "centred", "whitened", "discriminant")
 _LEAST_STEPS = 500  # ten epochs of a few thousand rows are too few steps to learn anything
 _EPOCHS = 10
 _EPOCH_BATCH = 512
@@ -48,6 +48,16 @@ class Recipe:
         if self.epochs:
             return self.epochs * epoch
         return self.steps or max(_EPOCHS * epoch, _LEAST_STEPS)
+
+    def guessing_loss(self, n_rows: int) -> float:
+        """The least loss of a probe that gives every pair the same logit."""
+        if self.loss == "infonce":
+            return math.log(min(n_rows, self.classes_per_batch * self.rows_per_class) - 1)
+        return min(
+            -self.alpha * (1 - p) ** self.gamma * math.log(p)
+            - (1 - self.alpha) * p**self.gamma * math.log(1 - p)
+            for p in (percent / 100 for percent in range(1, 100))
+        )
 
     def most_steps(self, n_rows: int) -> int:
         """`n_steps`, with those of the tuned recipe's trial runs."""

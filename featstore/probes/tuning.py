@@ -1,15 +1,13 @@
-"""The tuned recipe: the study's training, on conditioned input, stopped where validation peaks.
-
-A conditioning is an affine map of the unit-length features, so it folds into the probe.
-"""
+"""The tuned recipe: the study's training, on conditioned input, stopped where validation peaks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from featstore.probes.conditioning import Conditioning
 from featstore.probes.held import Held
 from featstore.probes.probe import Trained
 from featstore.probes.recipe import CONDITIONINGS, Recipe
@@ -24,43 +22,7 @@ Choice = tuple[str, int]
 """A conditioning, and the step to stop after."""
 
 _STOPS = (0.01, 0.04, 0.15, 0.4, 1.0)  # shares of the schedule
-_RIDGE = 0.01  # of the mean variance, added in every direction before whitening
-_MOST_ROWS = 20_000  # from which a covariance is estimated
-
-
-@dataclass(frozen=True, eq=False)
-class Conditioning:
-    """`(unit(x) − mean) @ matrix`, in float64 until the mean is gone."""
-
-    mean: np.ndarray
-    matrix: np.ndarray | None = None
-
-    @classmethod
-    def fit(
-        cls, name: str, features: Rows, rows: np.ndarray, classes: np.ndarray
-    ) -> "Conditioning":
-        x = unit(features[rows], rows)
-        mean = x.mean(axis=0)
-        if name == "centred":
-            return cls(mean)
-        x -= mean
-        if name == "within-class":
-            _, codes, sizes = np.unique(classes, return_inverse=True, return_counts=True)
-            sums = np.zeros((len(sizes), x.shape[1]))
-            np.add.at(sums, codes, x)
-            x -= (sums / sizes[:, None])[codes]
-        variances, directions = np.linalg.eigh(x.T @ x)
-        scales = (variances / variances.mean() + _RIDGE) ** -0.5
-        return cls(mean, ((directions * scales) @ directions.T).astype(np.float32))
-
-    def __call__(self, features: np.ndarray) -> np.ndarray:
-        centred = (unit(features) - self.mean).astype(np.float32)
-        return centred if self.matrix is None else centred @ self.matrix
-
-    def fold(self, head: Trained) -> Trained:
-        """The same probe, for unit-length features."""
-        weight = head.weight if self.matrix is None else head.weight @ self.matrix.T
-        return replace(head, weight=weight, bias=-(weight.astype(float) @ self.mean))
+_MARGIN = 0.9  # a choice must have at most this share of the error of the study's recipe
 
 
 def tune(
@@ -74,13 +36,13 @@ def tune(
     device: torch.device,
     advance: Callable[[int], object],
 ) -> list[Trained]:
-    """A probe for each of `dims`: the best of `trials`, trained again on all of `rows`."""
+    """A probe for each of `dims`: the best of the trials, trained again on all of `rows`."""
     steps = recipe.n_steps(len(rows))
     settings = replace(recipe, epochs=None, steps=steps), seed, device, advance
     stops = sorted({max(1, round(share * steps)) for share in _STOPS})
-    errors = trials(features, rows, classes, validation, stops, dims, *settings)
-    choices = {dim: choose(errors[dim], ("none", steps)) for dim in dims}
-    found, spent = {}, 0
+    errors = _trials(features, rows, classes, validation, stops, dims, *settings)
+    choices = {dim: _choose(errors[dim], ("none", steps)) for dim in dims}
+    found = {}
     for name in CONDITIONINGS:
         if not (widths := [dim for dim in dims if choices[dim][0] == name]):
             continue
@@ -90,11 +52,11 @@ def tune(
             for dim, head in zip(widths, heads, strict=True):
                 if choices[dim][1] == end:
                     found[dim] = replace(head, chosen={"conditioning": name, "stopped_at": end})
-    advance(steps - spent)
+    advance(steps)
     return [found[dim] for dim in dims]
 
 
-def trials(
+def _trials(
     features: Rows,
     rows: np.ndarray,
     classes: np.ndarray,
@@ -102,9 +64,9 @@ def trials(
     stops: Sequence[int],
     dims: Sequence[int],
     *settings: Any,
-) -> dict[int, dict[Choice, np.ndarray]]:
-    """For each width and choice, every validation query's 1 − average precision."""
-    errors: dict[int, dict[Choice, np.ndarray]] = {dim: {} for dim in dims}
+) -> dict[int, dict[Choice, float]]:
+    """For each width and choice, 1 − mAP on the validation rows."""
+    errors: dict[int, dict[Choice, float]] = {dim: {} for dim in dims}
     task, fit = validation.task, validation.fit
     aside = Held(Mapped(features, unit), task.gallery)
     for name in CONDITIONINGS:
@@ -112,13 +74,14 @@ def trials(
         for stop, heads in zip(stops, run, strict=True):
             for dim, head in zip(dims, heads, strict=True):
                 precision = score_queries(Mapped(aside, head.project), task, Metrics())["map"]
-                errors[dim][name, stop] = 1 - precision[~np.isnan(precision)]
+                errors[dim][name, stop] = 1 - float(np.nanmean(precision))
     return errors
 
 
-def choose(errors: dict[Choice, np.ndarray], default: Choice) -> Choice:
-    best = min(errors, key=lambda choice: errors[choice].mean())
-    return best if errors[best].mean() < 0.9 * errors[default].mean() else default
+def _choose(errors: dict[Choice, float], study: Choice) -> Choice:
+    """Of equally good choices, as where validation is perfect, the one that trains longest."""
+    best = min(errors, key=lambda choice: (errors[choice], -choice[1]))
+    return best if errors[best] < _MARGIN * errors[study] else study
 
 
 def _conditioned(
@@ -128,8 +91,7 @@ def _conditioned(
     if name == "none":
         yield from (heads for [heads] in checkpoints([features], rows, classes, *arguments))
         return
-    sample = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS])
-    conditioning = Conditioning.fit(name, features, rows[sample], classes[sample])
+    conditioning = Conditioning.fit(name, features, rows, classes)
     held = Held(Mapped(features, conditioning), rows)
     for [heads] in checkpoints([held], rows, classes, *arguments):
         yield list(map(conditioning.fold, heads))

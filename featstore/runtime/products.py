@@ -18,7 +18,9 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     return F.linear(x, weight, bias)
 
 
-def stacked(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def stacked(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     """`linear` for each of a stack: (s, n, k) and (s, m, k) to (s, n, m). `bias` is (s,)."""
     if len(x) == 1:
         bias = None if bias is None else bias.expand(weight.shape[1]).contiguous()
