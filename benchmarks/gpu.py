@@ -30,7 +30,8 @@ from featstore.extraction.extractor import error_over_spread
 from featstore.probes.sampler import square_batches
 from featstore.probes.training import initial_weight
 from featstore.retrieval.ranks import Metrics
-from featstore.retrieval.scoring import Task, score_queries
+from featstore.retrieval.scoring import score_queries
+from featstore.retrieval.task import Task
 from featstore.runtime.devices import choose_device
 from featstore.runtime.tasks import cores
 

@@ -13,7 +13,8 @@ from plain_probe import train_plainly  # isort: skip
 
 import featstore
 from featstore.retrieval.ranks import Metrics
-from featstore.retrieval.scoring import Task, score_queries
+from featstore.retrieval.scoring import score_queries
+from featstore.retrieval.task import Task
 
 DIMS = [16, 32, 64, 128, 256]
 

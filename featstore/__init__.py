@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from featstore.operations.compare import compare as compare
     from featstore.operations.demo import demo as demo
     from featstore.operations.embed import embed as embed
+    from featstore.operations.embed import load_head as load_head
     from featstore.operations.embed import load_probe as load_probe
     from featstore.operations.evaluate import evaluate as evaluate
     from featstore.operations.export import export as export
@@ -46,6 +47,7 @@ _HOMES = {
     "generate_spectrum": "operations.generate_spectrum",
     "import_features": "operations.import_features",
     "index": "operations.index",
+    "load_head": "operations.embed",
     "load_probe": "operations.embed",
     "open": "store.reader",
     "probe": "operations.probe",

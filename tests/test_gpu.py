@@ -23,7 +23,8 @@ from featstore.images.sources import open_container
 from featstore.probes import feed, training
 from featstore.retrieval import on_device, scoring
 from featstore.retrieval.ranks import Metrics
-from featstore.retrieval.scoring import Task, score_queries
+from featstore.retrieval.scoring import score_queries
+from featstore.retrieval.task import Task
 from featstore.runtime import graphs
 from featstore.runtime.devices import fast_dtype
 
@@ -186,7 +187,7 @@ def test_nearly_parallel_vectors_rank_as_in_float64(device, clusters, spread, mo
     features = (centres + spread * random.normal(size=(200, 64))).astype(np.float32)
     task = Task(random.integers(0, 10, 200), rows, rows)
     monkeypatch.setattr(on_device, "_cpu_agrees", lambda *_: True)
-    monkeypatch.delattr(scoring.Ranker, "full")
+    monkeypatch.setattr(scoring.Ranker, "full", lambda *_, dtype: pytest.fail("on the CPU"))
     scores = score_queries(features, task, Metrics([3]), device=device)
     expected = list(plain_scores(features, task, 3))
     for name in expected[0]:

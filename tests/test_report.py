@@ -51,7 +51,7 @@ def test_a_report_is_one_page_whose_labels_stay_text(tmp_path, tiny, run):
     assert all(source.startswith("data:") for source in re.findall(r'src="([^"]*)', html))
     assert "The store has no lam label" in html
     assert "--only curves" in html
-    links = [link for link in re.findall(r'href="([^"#]+)', html)]
+    links = re.findall(r'href="([^"#]+)', html)
     assert sorted(links) == sorted(p.name for p in out.glob("[!.]*") if p.name != "index.html")
     assert (out / "gallery-tiny-content.pdf").read_bytes().startswith(b"%PDF")
     assert (

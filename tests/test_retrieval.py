@@ -12,7 +12,8 @@ from sklearn.metrics import average_precision_score
 from featstore import FeatstoreError
 from featstore.retrieval import space
 from featstore.retrieval.ranks import Metrics
-from featstore.retrieval.scoring import Task, score_queries
+from featstore.retrieval.scoring import score_queries
+from featstore.retrieval.task import Task
 
 
 def everything(features, classes, **metrics):

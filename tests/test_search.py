@@ -82,7 +82,7 @@ def test_filters_and_exclusions(grid):
     found = featstore.search(grid, row=17, layer=1, where="lam == 0", exclude_same="content")
     assert found["row"].tolist() == plain_neighbours(features, features[17], 10, allowed)[0]
     assert found["style"].tolist() == labels["style"][found["row"]].tolist()
-    assert set(featstore.search(grid, row=17)["layer"]) == {2}
+    assert set(featstore.search(grid, row=17)["layer"]) == {1, 2}
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_new_image_goes_through_the_recorded_preprocessing(images, path, tiny,
         np.testing.assert_allclose(first["score"], 1, atol=1e-9)
     normed = store.dataset(final_norm=True).cls.sel(layer=3).to_numpy()
     with Image.open(file) as picture:
-        found = featstore.search(path, picture, final_norm=True)
+        found = featstore.search(path, picture, layer=3, final_norm=True)
     assert found["row"].tolist() == plain_neighbours(normed, normed[6], 10)[0]
     assert 6 not in featstore.search(path, "c1/002.png", k=20)["row"].tolist()
     Image.new("L", (1, 600)).save(tmp_path / "thin.png")
@@ -176,14 +176,14 @@ def test_stale_indexes_are_rebuilt_and_unfinished_rows_left_out(extracted, image
 
     for number in range(12):
         put(images / f"c{number % 3}" / f"more{number}.png", 50 + number)
-    assert featstore.index(extracted, recall=0.9)["n_rows"].item() == 12
+    assert featstore.index(extracted, recall=0.9)["n_rows"].tolist() == [12, 12, 12]
     featstore.extract(images, extracted, model=f"other={tiny}", precision="float32", layer=3)
-    found = featstore.search(extracted, row=0, k=50, approximate=True)
+    found = featstore.search(extracted, row=0, k=50, layer=3, approximate=True)
     assert found.groupby("model").size().to_dict() == {"tiny": 11, "other": 23}
     with pytest.raises(FeatstoreError, match="unfinished"):
         featstore.search(extracted, row=20, model="tiny")
     featstore.extract(images, extracted, model="tiny")
-    rebuilt = featstore.index(extracted, model="tiny")
+    rebuilt = featstore.index(extracted, model="tiny", layer=3)
     assert (rebuilt["n_rows"].item(), rebuilt["target"].item()) == (24, 0.9)
     featstore.search(extracted, row=0, probe=(old := train()))
     put(images / "c0" / "last.png", 99)
@@ -245,7 +245,7 @@ def test_the_commands(run, grid):
     np.save("v.npy", grid.matrix(layer=1)[4])
     [record] = json.loads(run("search s.zarr --vector v.npy --layer 1 -k 1 --json"))
     assert (record["row"], record["content"], record["approximate"]) == (4, "c0", False)
-    assert run("search s.zarr --row 0 -k 2").startswith("model m, token cls, layer 2, raw, exact")
+    assert run("search s.zarr --row 0 -k 2").startswith("model m, token cls, layer 1, raw, exact")
     assert "recall_at_10" in run("index s.zarr")
     assert "approximate (recall@10" in run("search s.zarr --row 0 --approximate")
     assert "--recall must" in run("index s.zarr --recall 2", fails=True)

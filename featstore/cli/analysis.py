@@ -38,7 +38,7 @@ def probe(
     model: Models = None,
     label: Labels = None,
     head: Annotated[
-        str | None, Option(help="logistic or ridge: predict the label. Default: retrieve by it.")
+        str | None, Option(help="logistic, knn or ridge: predict the label, not retrieve.")
     ] = None,
     strength: Annotated[
         list[float] | None, Option(help="A head's regularisation, to choose among; repeatable.")
@@ -79,7 +79,7 @@ def evaluate(
     final_norm: FinalNorm = False,
     split: Annotated[str | None, Option(help="Use only its held-out rows.")] = None,
     seed: Seed = None,
-    probe: Annotated[str | None, Option(help="Score a saved probe on its held-out rows.")] = None,
+    probe: Annotated[str | None, Option(help="A saved probe's or head's ID, or STORE:ID.")] = None,
     query: Annotated[str | None, Option(help="A filter, such as 'lam == 0'.")] = None,
     gallery: Annotated[str | None, Option(help="A filter for the rows searched.")] = None,
     exclude_same: Annotated[
@@ -91,6 +91,7 @@ def evaluate(
         bool, Option(help="Without full mAP, FAISS finds only the first neighbours.")
     ] = True,
     sample: Sample = None,
+    device: Device = None,
     json: Json = False,
 ) -> None:
     """Recall@k and mAP by cosine similarity, at every layer."""

@@ -7,13 +7,12 @@ from typer import Argument, Context, Option
 
 import featstore
 from featstore.cli.analysis import FinalNorm, Models, Token
-from featstore.cli.common import Device, Json, StorePath, given, show
+from featstore.cli.common import Device, Json, Layers, StorePath, given, show
 from featstore.runtime.tables import plain_table, printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Layers = Annotated[list[int] | None, Option(help="Counted from 1; repeatable. Default: the last.")]
 Probe = Annotated[str | None, Option(help="A saved probe's id: use its space.")]
 
 

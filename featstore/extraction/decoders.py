@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from featstore.extraction.extractor import Extractor
 
-MOST_ASPECT = 500  # resizing by the shorter side would make a thinner image enormous
+_MOST_ASPECT = 500  # resizing by the shorter side would make a thinner image enormous
 _MOST_DECODERS = 32
 _MANY_IMAGES = 10_000  # threads finish fewer in the time that processes take to import torch
 _AT_ONCE = 32  # images in one call to a process
@@ -36,7 +36,7 @@ Prepared = Generator[tuple[Item, "Tensor | str"], None, None]
 
 def load(container: Container, item: Item) -> Image.Image | str:
     """The picture, or the reason there is none."""
-    return _picture(_fetch(container, item))
+    return picture_or_fault(_fetch(container, item))
 
 
 def _fetch(container: Container, item: Item) -> bytes | str:
@@ -48,15 +48,15 @@ def _fetch(container: Container, item: Item) -> bytes | str:
     return data if same else "the file changed while the command ran"
 
 
-def _picture(data: bytes | str) -> Image.Image | str:
+def picture_or_fault(data: bytes | str) -> Image.Image | str:
     if isinstance(data, str):
         return data
     try:
         image = decode(data)
     except UnreadableImage as error:
         return str(error)
-    if max(image.size) > MOST_ASPECT * min(image.size):
-        return f"{image.width} × {image.height} is over the limit of {MOST_ASPECT} to 1"
+    if max(image.size) > _MOST_ASPECT * min(image.size):
+        return f"{image.width} × {image.height} is over the limit of {_MOST_ASPECT} to 1"
     return image
 
 
@@ -130,5 +130,5 @@ def _from_bytes(
 ) -> list[np.ndarray | str]:
     return [
         image if isinstance(image, str) else transform(image).contiguous().numpy()
-        for image in map(_picture, files)
+        for image in map(picture_or_fault, files)
     ]

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from featstore.extraction.decoders import MOST_ASPECT, Decoders, Item, Prepared
+from featstore.extraction.decoders import Decoders, Item, Prepared
 from featstore.images.container import Container
 from featstore.runtime.tasks import batched
 
 if TYPE_CHECKING:
     from featstore.extraction.extractor import Extractor, Wanted
 
-_MOST_ASPECT = MOST_ASPECT  # operations/new_images.py takes it from here
 SAVE_SECONDS = 15.0
 SAVE_BYTES = 256 * 2**20
 SAMPLE = 6  # images on which 16-bit patches are compared with float32

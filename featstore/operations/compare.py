@@ -16,8 +16,8 @@ from featstore.operations.probe import probed_labels
 from featstore.operations.saved_splits import split_name, split_rows
 from featstore.operations.scorer import Question, check_seed
 from featstore.operations.transfer import NotingScorer
-from featstore.retrieval.scoring import Task
 from featstore.retrieval.similarity import linear_cka
+from featstore.retrieval.task import Task
 from featstore.runtime.errors import FeatstoreError, counted, system_errors
 from featstore.runtime.files import PathLike, digest, digest_json
 from featstore.runtime.progress import notice

@@ -16,7 +16,8 @@ from featstore.operations.scorer import Question, Scorer
 from featstore.probes.head import Head
 from featstore.probes.probe import Probe
 from featstore.retrieval.intervals import interval
-from featstore.retrieval.scoring import Task, score_queries
+from featstore.retrieval.scoring import score_queries
+from featstore.retrieval.task import Task
 from featstore.runtime.progress import progress
 from featstore.store.format import Slot
 

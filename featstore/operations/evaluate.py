@@ -12,12 +12,13 @@ from featstore.labels.text import as_text
 from featstore.operations.embed import load_head, load_probe, use_probe
 from featstore.operations.head_scores import head_records, targets
 from featstore.operations.options import OneOrMore, as_ints, as_list
+from featstore.operations.probe import check_device
 from featstore.operations.saved_splits import split_name, split_rows
 from featstore.operations.scorer import Question, check_seed
 from featstore.operations.transfer import NotingScorer, Use
 from featstore.probes.head import Head
 from featstore.retrieval.ranks import Metrics
-from featstore.retrieval.scoring import Task
+from featstore.retrieval.task import Task
 from featstore.runtime.errors import FeatstoreError, some, system_errors
 from featstore.runtime.files import PathLike
 from featstore.runtime.progress import progress
@@ -47,6 +48,7 @@ def evaluate(
     k: OneOrMore[int] = None,
     full_map: bool = True,
     sample: int | None = None,
+    device: str | None = None,
 ) -> pd.DataFrame:
     """Recall@1, mAP and mAP@R by cosine similarity, one row a label, model and layer.
 
@@ -69,8 +71,10 @@ def evaluate(
         k: Also give Recall@k and mAP@k.
         full_map: If false, skip full-ranking mAP; FAISS then finds only the first neighbours.
         sample: Score a seeded sample of so many queries, against the whole gallery.
+        device: Where a large task is ranked: by default a CUDA GPU if there is one.
     """
     store = open_store(store)
+    check_device(device, None)
     models, layers, cutoffs = as_list(model), as_ints("layer", layer), as_ints("k", k)
     if wrong := [cutoff for cutoff in cutoffs if not 1 <= cutoff <= MOST_K]:
         raise FeatstoreError(f"k must be from 1 to {MOST_K:,}; got {wrong[0]}.")
@@ -112,6 +116,7 @@ def evaluate(
         for name in as_list(label)
     ]
     scorer = NotingScorer(store, models, layers, token or "cls", final_norm)
+    scorer.device = device
     head = use.probe.settings.get("head") if use else None
 
     def task(question: Question, *, final: bool) -> Task:

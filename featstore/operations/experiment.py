@@ -13,7 +13,7 @@ from featstore.probes.probe import Probe, Trained
 from featstore.probes.recipe import Recipe
 from featstore.probes.splits import split_units
 from featstore.probes.validation import Validation
-from featstore.retrieval.scoring import Task
+from featstore.retrieval.task import Task
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.files import digest, digest_json
 from featstore.runtime.progress import progress

@@ -12,7 +12,7 @@ from featstore.operations.transfer import NotingScorer
 from featstore.probes.head import Head, Outcome
 from featstore.probes.splits import split_units
 from featstore.retrieval.intervals import interval
-from featstore.retrieval.scoring import Task
+from featstore.retrieval.task import Task
 from featstore.runtime.errors import FeatstoreError
 from featstore.store.format import Slot
 from featstore.store.reader import Store

@@ -47,7 +47,7 @@ def import_features(
             )
         copy_store(Store(file), new_path(store))
         return Store(store)
-    array = _checked(file if isinstance(file, np.ndarray) else _load(Path(file).expanduser()))
+    array = _checked(file if isinstance(file, np.ndarray) else load_array(Path(file).expanduser()))
     layers = as_list(layer) or list(range(1, len(array) + 1))
     if len(layers) != len(array) or min(layers) < 1:
         raise FeatstoreError(
@@ -77,7 +77,7 @@ def import_features(
     return Store(path)
 
 
-def _load(path: Path) -> np.ndarray:
+def load_array(path: Path) -> np.ndarray:
     if not path.is_file():
         raise FeatstoreError(f"There is no file at {path}. Check the path.")
     try:

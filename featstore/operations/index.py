@@ -32,7 +32,7 @@ def index(
     Args:
         store: A store or its path.
         model: By default every stored model.
-        layer: By default the last stored layer.
+        layer: By default every stored layer.
         token: `cls` (the default), `patch_mean` or `gram`.
         final_norm: Index the features after the model's final norm.
         probe: A saved probe's id. It decides the model, layer and token.

@@ -4,12 +4,9 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
-from featstore.extraction.decoders import MOST_ASPECT
+from featstore.extraction.decoders import picture_or_fault
 from featstore.extraction.specs import Spec
-from featstore.images.container import UnreadableImage
-from featstore.images.decoding import decode
 from featstore.operations.memo import Memo
 from featstore.operations.reuse import model_difference
 from featstore.runtime.errors import FeatstoreError
@@ -43,7 +40,9 @@ class NewImages:
 
         def compute() -> np.ndarray:
             with _decoding:
-                image = _decoded(data)
+                image = picture_or_fault(data)
+            if isinstance(image, str):
+                raise FeatstoreError(f"The image cannot be used: {image}.")
             with _forward:
                 extractor = self._models.get(model, lambda: self._load(slot.model, info))
                 from featstore.extraction.extractor import Wanted
@@ -73,15 +72,3 @@ class NewImages:
                 "or search by a stored row."
             )
         return extractor
-
-
-def _decoded(data: bytes) -> Image.Image:
-    try:
-        image = decode(data)
-        if max(image.size) > MOST_ASPECT * min(image.size):
-            raise UnreadableImage(
-                f"{image.width} × {image.height} is over the limit of {MOST_ASPECT} to 1"
-            )
-    except UnreadableImage as error:
-        raise FeatstoreError(f"The image cannot be used: {error}.") from error
-    return image

@@ -58,7 +58,7 @@ def probe(
         recipe: `study`, or `tuned` to choose the conditioning and stopping point by validation.
         control: In place of each probe, a `random` projection, or one trained on `shuffled` labels.
         sample: Score a seeded sample of so many queries, against the whole gallery.
-        head: `logistic` or `ridge`, to predict the label in place of retrieving by it.
+        head: `logistic`, `knn` or `ridge`, to predict the label in place of retrieving by it.
         strength: The regularisation strengths that a head chooses among.
         device: By default the best present: CUDA, MPS or the CPU.
         scheduler: The address of a dask.distributed scheduler, whose workers each take a layer.

@@ -13,8 +13,9 @@ from featstore.probes.probe import Probe
 from featstore.probes.splits import split_labels, split_units
 from featstore.retrieval.intervals import interval
 from featstore.retrieval.ranks import Metrics
-from featstore.retrieval.scoring import Task, count_matches, score_queries
+from featstore.retrieval.scoring import score_queries
 from featstore.retrieval.space import Rows
+from featstore.retrieval.task import Task, count_matches
 from featstore.runtime.errors import FeatstoreError, counted, some
 from featstore.runtime.files import digest, digest_json
 from featstore.runtime.progress import notice
@@ -252,7 +253,8 @@ class Scorer:
     ) -> list[dict[str, Any]]:
         """`compute`'s records, each naming its question, saved until they or `labels` go stale."""
         saved, trained_on = self.store.saved, [probe.inputs] if probe else []
-        name, inputs = self.file(kind, slot, question, task, probe and probe.id, trained_on, labels)
+        id_ = probe.id if probe else None
+        name, inputs = self.file(kind, slot, question, task, id_, trained_on, labels)
         context, found = self._context(slot, question, task, probe), saved.score(name)
         if not found or not all(context.keys() <= record.keys() for record in found["records"]):
             naming = {key: context[key] for key in list(context)[:7]}

@@ -12,7 +12,7 @@ from PIL import Image
 from featstore.images.container import UnreadableImage
 from featstore.images.decoding import check_size
 from featstore.labels.filters import matches
-from featstore.operations.import_features import _load as load_array
+from featstore.operations.import_features import load_array
 from featstore.operations.options import OneOrMore, as_ints, as_list
 from featstore.operations.searcher import Query, Searcher, Target
 from featstore.runtime.errors import FeatstoreError, counted, some, system_errors
@@ -48,7 +48,7 @@ def search(
         vector: Features as extracted, (feature,), or their `.npy` file, in place of `image`.
         k: How many neighbours, up to 1,000.
         model: By default every stored model that can take the query.
-        layer: By default the last stored layer.
+        layer: By default every stored layer.
         token: `cls` (the default), `patch_mean` or `gram`.
         final_norm: Apply the model's final norm to the query and the rows first.
         probe: A saved probe's id. It decides the model, layer and token.
@@ -118,10 +118,11 @@ def targets(
             raise FeatstoreError(f"{store.path} has no features yet. Run `featstore extract`.")
         if others := [name for name in store.models if name not in models]:
             notice(f"Leaving out {some(others)}: unfinished, or imported without its weights.")
+    every = probe is None and not isinstance(query, np.ndarray)
     return [
         searcher.target(store, name, number, token, final_norm, probe, query)
         for name in models or [None]
-        for number in layers or [None]  # type: ignore[list-item]
+        for number in layers or (store.layers(name) if every else [None])  # type: ignore[list-item]
     ]
 
 

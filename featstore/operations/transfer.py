@@ -10,7 +10,7 @@ from featstore.operations.saved_splits import split_rows
 from featstore.operations.scorer import Question, Scorer
 from featstore.probes.head import Head
 from featstore.probes.probe import Probe
-from featstore.retrieval.scoring import Task
+from featstore.retrieval.task import Task
 from featstore.runtime.errors import FeatstoreError, counted, some
 from featstore.runtime.files import digest
 from featstore.runtime.progress import notice

@@ -95,4 +95,5 @@ class Probe:
         if "final_norm" in record:
             arrays = tensors.pop("final_norm_weight"), tensors.pop("final_norm_bias")
             record["final_norm"] = FinalNorm(*arrays, **record["final_norm"])
-        return cls(**(record | tensors))
+        fields: dict[str, Any] = record | tensors
+        return cls(**fields)

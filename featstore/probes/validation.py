@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featstore.retrieval.scoring import Task, count_matches
+from featstore.retrieval.task import Task, count_matches
 from featstore.runtime.errors import FeatstoreError
 
 _SHARE = 0.25

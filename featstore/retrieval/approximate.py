@@ -29,7 +29,8 @@ class Approximate:
     """`visited` is the number of lists that a search reads, FAISS's `nprobe`."""
 
     def __init__(self, gallery: Gallery, index: Any, visited: int) -> None:
-        self.gallery, self.index, self.visited = gallery, index, visited
+        # Not a search's `params`, which pytorch-metric-learning's import takes out of FAISS.
+        self.gallery, self.index, index.nprobe = gallery, index, visited
 
     @classmethod
     def mapped(cls, gallery: Gallery, data: np.ndarray, visited: int) -> "Approximate":
@@ -43,10 +44,9 @@ class Approximate:
         self, vector: np.ndarray, k: int, allowed: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `Gallery.nearest`, from the lists nearest the query. It may give fewer than k."""
-        query, settings = unit(vector), faiss.SearchParametersIVF()
-        settings.nprobe = self.visited
+        query = unit(vector)
         point = (query - self.gallery.mean).astype(np.float32)
-        [rows] = self.index.search(point[None], _depth(k), params=settings)[1]
+        [rows] = self.index.search(point[None], _depth(k))[1]
         return self.gallery.ranked(query, rows[(rows >= 0) & allowed[rows]], k)
 
 

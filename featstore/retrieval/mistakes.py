@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from featstore.retrieval.scoring import Task, count_matches
 from featstore.retrieval.space import Rows, Space, blocks
+from featstore.retrieval.task import Task, count_matches
 
 
 @dataclass(frozen=True, eq=False)

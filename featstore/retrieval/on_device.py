@@ -5,18 +5,15 @@ counting what falls between them gives their ranks.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from featstore.retrieval.ranker import Ranker
 from featstore.retrieval.ranks import score_ranks
 from featstore.runtime.devices import choose_device
 from featstore.runtime.progress import notice
-
-if TYPE_CHECKING:
-    from featstore.retrieval.scoring import Ranker
 
 _KINDS = ("cuda",)  # MPS has no float64, and on a CPU NumPy is faster
 _BLOCK_VALUES = 2**27  # distances held at once; with their indices, about 3 GB
@@ -25,7 +22,7 @@ _CHECKED = 4  # queries that the CPU scores too
 
 
 def score_on_device(
-    ranker: "Ranker", rows: np.ndarray, counts: np.ndarray, name: str | None
+    ranker: Ranker, rows: np.ndarray, counts: np.ndarray, name: str | None
 ) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
     """Scores for consecutive blocks of the queries `rows`, which have `counts` relevant rows.
 
@@ -56,7 +53,7 @@ def score_on_device(
 
 
 def _cpu_agrees(
-    ranker: "Ranker", rows: np.ndarray, counts: np.ndarray, scores: dict[str, np.ndarray]
+    ranker: Ranker, rows: np.ndarray, counts: np.ndarray, scores: dict[str, np.ndarray]
 ) -> bool:
     some = np.linspace(0, len(rows) - 1, _CHECKED).astype(int)
     expected, _ = ranker.full(rows[some], counts[some], np.float64)
@@ -64,7 +61,7 @@ def _cpu_agrees(
 
 
 class _Gallery:
-    def __init__(self, ranker: "Ranker", device: torch.device) -> None:
+    def __init__(self, ranker: Ranker, device: torch.device) -> None:
         self._ranker, self._device = ranker, device
         self._points = torch.empty(ranker.space.points.shape, dtype=torch.float64, device=device)
         for block, points in ranker.space.exact_blocks():

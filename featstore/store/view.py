@@ -21,7 +21,7 @@ Labelled = TypeVar("Labelled", xr.Dataset, xr.DataArray)
 DASK_ROWS = 8192
 _SETTINGS = [
     *("model", "token", "label", "split", "layer", "dim", "seed", "final_norm"),
-    *("query", "gallery", "exclude_same", "by", "group"),
+    *("query", "gallery", "exclude_same", "by", "group", "head", "control"),
 ]
 
 
@@ -109,18 +109,19 @@ def as_dataset(scores: pd.DataFrame) -> xr.Dataset:
     The raw baseline is at `dim` 0, and any other setting that does not apply is "".
     """
     table = scores.assign(dim=scores["dim"].fillna(0).astype(int))
-    varied = [name for name in _SETTINGS if table[name].nunique(dropna=False) > 1] or ["layer"]
+    settings = [name for name in _SETTINGS if name in table]
+    varied = [name for name in settings if table[name].nunique(dropna=False) > 1] or ["layer"]
     if table.duplicated(varied).any():
         raise FeatstoreError(
             f"Some scores have the same {some(varied, 20)}, and differ in recipe or rows. "
             "Keep one of each, for example with scores[scores.steps != 500]."
         )
-    shared = {n: table[n].iloc[0] for n in _SETTINGS if n not in varied and table[n].notna().all()}
+    shared = {n: table[n].iloc[0] for n in settings if n not in varied and table[n].notna().all()}
     axes = [
         table[n].astype(object).fillna("").map(str) if table[n].hasnans else table[n]
         for n in varied
     ]
-    values = table.drop(columns=[*_SETTINGS, "recipe"]).astype({"steps": float, "n_train": float})
+    values = table.drop(columns=[*settings, "recipe"]).astype({"steps": float, "n_train": float})
     index = pd.MultiIndex.from_arrays([axis.to_numpy() for axis in axes], names=varied)
     return xr.Dataset.from_dataframe(
         values.set_axis(index).astype({"probe": object})

@@ -4,10 +4,13 @@ from importlib import import_module
 from typing import Any
 
 _ANALYSES = "curves errors gallery prefixes tokens losses spectrum controls splits training"
+_OWN = "heads confusion predictions transfer cka differences map"
 _HOMES = (
     dict.fromkeys(_ANALYSES.split(), "analyses")
     | {f"plot_{name}": "lines" for name in [*_ANALYSES.split(), "recipes"]}
     | dict.fromkeys(["plot_errors", "plot_gallery"], "error_figures")
+    | {f"plot_{name}": "own_figures" for name in _OWN.split()}
+    | {"layer_map": "own_questions"}
 )
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from featstore.operations.experiment import Experiment
 from featstore.retrieval.ranks import Metrics
-from featstore.retrieval.scoring import Task, score_queries
+from featstore.retrieval.scoring import score_queries
+from featstore.retrieval.task import Task
 from featstore.store.format import Slot
 from featstore.studies.jobs import OfProbes, RawScores
 from featstore.studies.plan import StudyJob

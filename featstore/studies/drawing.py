@@ -1,6 +1,7 @@
 """What every figure shares: colours, sizes, and labels that stay text."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,11 +35,11 @@ class Exhibit:
 
 
 def panels(
-    rows: int, columns: int, size: tuple[float, float] = (3.3, 2.6), **sharing: bool | str
+    rows: int, columns: int, size: tuple[float, float] = (3.3, 2.6), **sharing: Any
 ) -> tuple[Figure, np.ndarray]:
     """A figure outside pyplot, and its axes as (rows, columns). `size` is each one's, in inches."""
     figure = Figure((max(size[0] * columns, 5.5), size[1] * rows + 0.9), layout="constrained")
-    axes = figure.subplots(rows, columns, squeeze=False, **sharing)  # type: ignore[arg-type]
+    axes = figure.subplots(rows, columns, squeeze=False, **sharing)
     for panel in axes.flat:
         panel.spines[["top", "right"]].set_visible(False)
         panel.tick_params(labelsize=9)
@@ -57,7 +58,7 @@ def facets(
     table: pd.DataFrame,
     measure: str,
     size: tuple[float, float] = (3.3, 2.6),
-    **sharing: bool | str,
+    **sharing: Any,
 ) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
     """A titled panel for each `row` and `column` of the table, with its part of the table."""
     if table.empty:

@@ -51,7 +51,7 @@ def plot_errors(
             ink = "white" if values[i, j] < top / 2 else "black"
             axes.text(j, i, text, ha="center", va="center", fontsize=8, color=ink, in_layout=False)
         axes.set_xticks(range(len(layers)), layers)
-        axes.set_yticks(range(len(dims)), ["raw", *dims[1:]])
+        axes.set_yticks(range(len(dims)), ["raw", *map(str, dims[1:])])
         chance = f"  (chance: {100 * cell[f'chance_{measure}'].mean():.1f}%)" if share else ""
         axes.set_xlabel(f"layer{chance}")
     figure.colorbar(image, ax=figure.axes, label=MEASURES[measure], aspect=30, pad=0.01)
@@ -79,7 +79,8 @@ def plot_gallery(
             for left, side in ((0, "query"), (_SIDE + 8, "neighbour")):
                 centre, here = left + _SIDE / 2, canvas[:, left : left + _SIDE]
                 try:
-                    here[:] = pictures.image(store, pair[f"{side}_row"]).resize((_SIDE, _SIDE))
+                    image = pictures.image(store, pair[f"{side}_row"])
+                    here[:] = np.asarray(image.resize((_SIDE, _SIDE)))
                 except UnreadableImage:
                     here[:] = 235
                     panel.text(centre, _SIDE / 2, "no picture", ha="center", fontsize=8)

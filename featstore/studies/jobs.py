@@ -17,8 +17,8 @@ from featstore.probes.held import Held
 from featstore.probes.probe import Probe
 from featstore.retrieval.intervals import interval
 from featstore.retrieval.mistakes import find_mistakes
-from featstore.retrieval.scoring import Task, count_matches
 from featstore.retrieval.space import unit
+from featstore.retrieval.task import Task, count_matches
 from featstore.store.final_norm import Mapped
 from featstore.store.format import Slot
 
@@ -100,7 +100,7 @@ class Errors(OfProbes):
     """How many of the first k neighbours are wrong, and how many of those share the category."""
 
     k: int
-    labels = ("content", "content_category")
+    labels: ClassVar[tuple[str, ...]] = ("content", "content_category")
     with_raw = True
 
     @property

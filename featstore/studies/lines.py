@@ -20,8 +20,8 @@ from featstore.studies.drawing import COLOURS, HEAT, MARKERS, facets, plain, que
 METRICS = {"recall_at_1": "Recall@1", "map": "mAP"}
 _CHANCE = {"recall_at_1": "chance", "map": "chance_map"}
 _X_TITLES = {"layer": "layer", "prefix": "dimensions kept", "lam": "λ (0 drawing, 1 photograph)"}
-_CROSS = {"marker": "x", "color": "black", "linestyle": "", "markersize": 7, "markeredgewidth": 1}
-_DOTTED = {"color": "0.45", "linestyle": ":", "linewidth": 1.2}
+_CROSS: dict[str, Any] = {"marker": "x", "color": "black", "ls": "", "markersize": 7, "mew": 1}
+_DOTTED: dict[str, Any] = {"color": "0.45", "linestyle": ":", "linewidth": 1.2}
 _CONTROLS = {"random": "random projection", "shuffled": "probe on shuffled labels"}
 
 
@@ -139,7 +139,7 @@ def _draw(table: pd.DataFrame, x: str, metric: str) -> Figure:
     table, legend, marks = table.sort_values("dashed", kind="stable"), {}, {}
     for axes, cell in cells:
         numbers = cell.reindex(columns=[metric, *bounds, _CHANCE[metric]]).astype(float)
-        numbers["unconverged"], levels = cell["unconverged"].eq(True), []
+        numbers["unconverged"], levels = cell["unconverged"].eq(True), list[float]()
         for line, rows in cell.groupby("line", sort=False):
             points = numbers.loc[rows.index].groupby(rows[x].astype(float)).mean()
             colour, marker = looks.get(rows["family"].iloc[0], ("black", "."))
@@ -151,7 +151,7 @@ def _draw(table: pd.DataFrame, x: str, metric: str) -> Figure:
             chance = points[_CHANCE[metric]]
             if all(abs(chance.mean() - level) > 0.005 for level in levels):
                 levels.append(chance.mean())
-                own = {"color": colour} if cell["split"].nunique() > 1 else {}
+                own: Any = {"color": colour} if cell["split"].nunique() > 1 else {}
                 if len(chance) > 1:
                     axes.plot(chance.index, chance, **_DOTTED | own)
                 else:

@@ -167,8 +167,10 @@ class Planner:
 
     def _spectrum(self) -> Iterator[StudyJob]:
         self._need("lam", "content")
-        sides = (None, None) if self.scorer.is_spectrum else ("lam < 1", "lam == 1")
-        instance = Question("content", None, None, *sides, by="lam", sample=self.scope.sample)
+        query, gallery = (None, None) if self.scorer.is_spectrum else ("lam < 1", "lam == 1")
+        instance = Question(
+            "content", None, None, query, gallery, (), "lam", sample=self.scope.sample
+        )
         everything = np.ones(len(self.store), bool)
         yield from self._raw(instance, everything)
         self._need("content_category")

@@ -13,6 +13,7 @@ from featstore.runtime.files import PathLike
 from featstore.store.reader import Store, open_store
 from featstore.store.results import as_table
 from featstore.studies.cost import Cost
+from featstore.studies.jobs import OfProbes
 from featstore.studies.plan import Part, Planner, Scope, StudyJob
 
 ANALYSES = (
@@ -86,7 +87,7 @@ def plan(store: Store, scope: Scope, names: list[str], *, final: bool) -> dict[s
     if not (jobs := _jobs(parts)):
         reasons = dict.fromkeys(reason for part in parts.values() for reason in part.left_out)
         raise FeatstoreError(f"Nothing can be run on {store.path}. {' '.join(reasons)}")
-    asked = [getattr(job, "experiment", job) for job in jobs]
+    asked = [job.experiment if isinstance(job, OfProbes) else job for job in jobs]
     planner.scorer.announce({each.question: each.task for each in asked})
     return parts
 
