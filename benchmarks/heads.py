@@ -1,8 +1,6 @@
-"""The logistic sweep beside scikit-learn's, on made-up features; or one large head's memory."""
+"""The logistic sweep beside scikit-learn's, on made-up features."""
 
 import argparse
-import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -33,7 +31,6 @@ parser.add_argument(
     help="scikit-learn starts no further layer that would take the run past this",
 )
 parser.add_argument("--decay", type=float, default=0.5, help="axis k has spread k ** -decay")
-parser.add_argument("--memory", action="store_true", help="measure peak private memory (Linux)")
 options, began = parser.parse_args(), time.perf_counter()
 
 
@@ -112,20 +109,6 @@ def agreement(store, layer, head, accuracy):
     line(f"  ridge R² at strength {ours['strength']:g}", f"{found:.5f}; featstore {ours['r2']:.5f}")
 
 
-def memory(store):
-    for flags in (["--head", "logistic", "--strength", "100"], ["--head", "ridge"]):
-        command, peak, start = [*FEATSTORE, "probe", store.path, *flags], 0, time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            while process.poll() is None:
-                status = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2]
-                peak = max(peak, int([*status.split(), 0][0]))
-                time.sleep(0.02)
-        if process.returncode:
-            sys.exit(process.returncode)
-        found = f"{peak / 1024:,.0f} MB private, {time.perf_counter() - start:.0f} s"
-        line(f"{' '.join(flags)}, {options.rows:,} × {options.width}", found)
-
-
 warnings.simplefilter("ignore", ConvergenceWarning)
 with tempfile.TemporaryDirectory() as name:
-    (memory if options.memory else sweep)(make_store(Path(name)))
+    sweep(make_store(Path(name)))

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from resource import RUSAGE_CHILDREN, getrusage
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))  # the plain statements and tiny models
 
@@ -39,3 +41,21 @@ def peak_megabytes():
 
 def line(what, found):
     print(f"{what:<62} {found}", flush=True)
+
+
+def watched(*command, cwd=None):
+    """A process's seconds, peak private megabytes, and gigabytes read from disk. Linux only."""
+    blocks, peak, start = getrusage(RUSAGE_CHILDREN).ru_inblock, 0, time.perf_counter()
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(list(map(str, command)), cwd=cwd, stdout=log, stderr=log) as process,
+    ):
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2]
+            peak = max(peak, int([*status.split(), 0][0]))
+            time.sleep(0.02)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{command} failed: {log.read()}")
+    blocks = getrusage(RUSAGE_CHILDREN).ru_inblock - blocks
+    return time.perf_counter() - start, peak / 1024, blocks * 512 / 1e9
