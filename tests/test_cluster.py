@@ -66,8 +66,8 @@ def test_a_helper_that_dies_is_replaced_but_not_for_ever(tmp_path):
 def test_workers_that_see_the_same_gpus_take_one_each(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     with closing(Helper(1)) as first, closing(Helper(1)) as second:
-        found = [helper.call(_claim, "cuda:0", "cuda:1") for helper in (first, second, first)]
-    assert found == ["cuda:0", "cuda:1", "cuda:0"]
+        found = [helper.call(_claim, "GPU-a", "GPU-b") for helper in (first, second, first)]
+    assert found == [0, 1, 0]
 
 
 def test_a_cluster_runs_tasks(cluster, tmp_path):  # noqa: F811

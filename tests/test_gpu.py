@@ -4,6 +4,8 @@ On the CPU, graph capture and running out of memory are simulated.
 """
 
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -39,10 +41,10 @@ def simulated_capture(step, inputs):
     ], results
 
 
-@pytest.fixture(params=["cpu:0", *["cuda"] * torch.cuda.is_available()])
+@pytest.fixture(params=["cpu:0", *["cuda:0"] * torch.cuda.is_available()])
 def device(request, monkeypatch):
     monkeypatch.setattr(scoring, "_WORTH_A_GPU", 0)
-    if request.param != "cuda":
+    if request.param == "cpu:0":
         monkeypatch.setattr(on_device, "_KINDS", ("cpu",))
         monkeypatch.setattr(extractors, "can_capture", lambda device: device.index == 0)
         monkeypatch.setattr(extractors, "choose_device", torch.device)
@@ -55,7 +57,9 @@ def inputs(extractor, count):
     return [extractor.backbone.transform(picture(seed)) for seed in range(count)]
 
 
-@pytest.mark.parametrize("architecture", ["vit_tiny_patch16_224", "vit_small_patch16_dinov3"])
+@pytest.mark.parametrize(
+    "architecture", ["vit_tiny_patch16_224", "vit_small_patch16_dinov3", "beit3_base_patch16_224"]
+)
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
 def test_overlapped_graphs_give_the_cpu_s_features(
     device, architecture, precision, tmp_path, capsys
@@ -218,7 +222,7 @@ def test_layers_trained_together_end_as_they_would_alone(device, grid, loss, tmp
     options = {"label": "style", "dim": [4, 8], "steps": 12, "loss": loss}
     copy = shutil.copytree(grid.path, tmp_path / "copy.zarr")
     alone, stacks, train = featstore.probe(copy, device="cpu", **options), [], training.train
-    if device != "cuda":
+    if device == "cpu:0":
         monkeypatch.setattr(feed, "planes_that_fit", lambda *arguments: 2)
     monkeypatch.setattr(training, "train", lambda p, *a: stacks.append(len(p)) or train(p, *a))
     together = featstore.probe(grid, device=device, **options)
@@ -228,3 +232,21 @@ def test_layers_trained_together_end_as_they_would_alone(device, grid, loss, tmp
         ours, theirs = (featstore.load_probe(store, name) for store in (grid, copy))
         np.testing.assert_allclose(ours.weight, theirs.weight, atol=1e-5)
         np.testing.assert_allclose(ours.losses, theirs.losses, rtol=1e-4)
+
+
+def test_tf32_is_off_whichever_way_it_was_switched_on():
+    script = """
+import torch
+from featstore.runtime.products import true_float32
+switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+for line in ("torch.set_float32_matmul_precision('high')", "torch.backends.fp32_precision = 'tf32'",
+             "torch.set_float32_matmul_precision('highest'); switches[0].fp32_precision = 'tf32'"):
+    exec(line)
+    with true_float32():
+        with true_float32():
+            pass
+        print(*(each.fp32_precision for each in switches))
+    print(*(each.fp32_precision for each in switches))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == "ieee ieee\ntf32 tf32\n" * 3

@@ -22,6 +22,8 @@ _EXACT_KEY_BLOCKS = 2  # with rotary positions, the blocks whose keys the CLS ro
 def _norm(x: Tensor, norm: nn.LayerNorm | None) -> Tensor:
     if norm is None:
         return x
+    if x.dtype == torch.float16:  # CUDA refuses float32 weights with it
+        return _norm(x.float(), norm).half()
     return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from featstore.generators.checkpoints import Checkpoint, Convolution
 from featstore.runtime.errors import FeatstoreError
+from featstore.runtime.products import true_float32
 
 _POOL_BEFORE = (2, 4, 8)  # among the encoder's 3×3 convolutions
 _UPSAMPLE_BEFORE = (1, 5, 7)
@@ -40,6 +41,7 @@ class Ucast:
         return torch.cat(_statistics(self._encode(pixels)))
 
     @torch.inference_mode()
+    @true_float32()
     def stylize(self, content: torch.Tensor, styles: Sequence[torch.Tensor]) -> np.ndarray:
         """uint8 (styles, H, W, 3)."""
         mean, deviation = torch.stack(list(styles), dim=1)
@@ -63,6 +65,7 @@ class Ucast:
         levels = (x.float() - self._black) * (255 / (1 - self._black))
         return levels.round_().clamp_(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
 
+    @true_float32()
     def _encode(self, pixels: np.ndarray) -> torch.Tensor:
         x = torch.tensor(pixels, device=self._device)[None].permute(0, 3, 1, 2)
         x = x.float() * ((1 - self._black) / 255) + self._black

@@ -14,6 +14,7 @@ from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.files import scratch_file
 
 _IN_MEMORY = 512 * 2**20
+_FEW = 4  # queries, for which a float64 copy of the gallery is not worth keeping
 
 
 class Rows(Protocol):
@@ -88,6 +89,8 @@ class Space:
         """(query, gallery), in float32 or float64."""
         if dtype is np.float32:
             return queries.astype(np.float32) @ self.points.T
+        if len(queries) <= _FEW and not len(self._exact):
+            return np.hstack([queries @ points.T for _, points in self.exact_blocks()])
         with self._lock:
             if not len(self._exact):
                 self._exact = self._all_points(np.float64)

@@ -1,7 +1,9 @@
 """Matrix products at the best speed the device has, and float32 that means float32."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from threading import Lock
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -57,14 +59,42 @@ class PackedLinear:
         return activation(y) if callable(activation) else y
 
 
+_lock, _users, _earlier = Lock(), list[None](), ExitStack()
+
+
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """Switch off TF32, which cuDNN uses by default and a notebook may have enabled for products."""
-    products, convolutions = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
+    """Switch off TF32, which cuDNN uses by default and a notebook may have enabled for products.
+
+    The switches are the process's, so the last thread to leave puts them back.
+    """
+    with _lock:
+        if not _users:
+            _switch_off_tf32(_earlier)
+        _users.append(None)
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(products)
-        torch.backends.cudnn.allow_tf32 = convolutions
+        with _lock:
+            _users.pop()
+            if not _users:
+                _earlier.close()
+
+
+def _switch_off_tf32(undo: ExitStack) -> None:
+    """Torch has older and newer switches, and refuses to read the older once the two disagree."""
+    backends: Any = torch.backends
+    newer = []
+    if hasattr(backends, "fp32_precision"):
+        newer = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        newer += [backends.mkldnn.matmul, backends.mkldnn.conv]
+    for switch in newer:
+        undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    with suppress(RuntimeError):
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    with suppress(RuntimeError):
+        undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    for switch in newer:
+        switch.fp32_precision = "ieee"

@@ -28,9 +28,13 @@ class Worker:
         self._loaded: dict[Callable[..., Any], tuple[tuple[Any, ...], Any]] = {}
 
     def load(self, loader: Callable[..., R], *arguments: Any) -> R:
-        """`loader(*arguments)`, kept until the run ends or `loader` is given unequal arguments."""
+        """`loader(*arguments)`, kept until the run ends or `loader` is given unequal arguments.
+
+        Whatever was loaded after it goes too, since it may hold the old result.
+        """
         if loader in self._loaded and self._loaded[loader][0] != arguments:
-            self.unload(loader)
+            order = list(self._loaded)
+            self.unload(*order[order.index(loader) :])
         if loader not in self._loaded:
             self._loaded[loader] = arguments, loader(*arguments)
         return self._loaded[loader][1]
@@ -104,16 +108,20 @@ def local_gpus(device: str | None) -> list[str]:
 
 
 def _own_device(device: str | None) -> str | None:
-    gpus = local_gpus(device)
-    return _claim(*gpus) if len(gpus) > 1 else device
+    if len(gpus := local_gpus(device)) < 2:
+        return device
+    import torch
+
+    # Two jobs on one machine may each call a different card cuda:0.
+    return gpus[_claim(*(str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus))]
 
 
 @cache
-def _claim(*gpus: str) -> str:
+def _claim(*cards: str) -> int:
     """Workers that all see a machine's GPUs take one each, for as long as they live."""
-    for gpu in gpus:
+    for number, card in enumerate(cards):
         with suppress(FeatstoreError, OSError):
-            lock = Path(tempfile.gettempdir(), f"featstore-{os.getuid()}-{gpu}.lock")
+            lock = Path(tempfile.gettempdir(), f"featstore-{os.getuid()}-{card}.lock")
             _claims.enter_context(locked(lock, refusal="taken"))
-            return gpu
-    return gpus[os.getpid() % len(gpus)]
+            return number
+    return os.getpid() % len(cards)
