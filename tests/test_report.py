@@ -122,3 +122,42 @@ def test_csv_keeps_numbers_and_disarms_formulas():
     written = as_csv(table)
     assert written.splitlines()[:2] == [b"'=a,n,whole,kind", b"'=1+1,-1.5,1,'-x"]
     assert pd.read_csv(io.BytesIO(written))["'=a"][:3].tolist() == ["'=1+1", "' @x", "b"]
+
+
+def figure_data(store, name):
+    exhibits = study_exhibits(store, tables.tidy(store.results()))
+    return [each for each in exhibits if each.name == name][-1]
+
+
+def test_a_sampled_score_gives_way_to_the_exact_one(grid):
+    featstore.evaluate(grid, "style", sample=5, seed=1)
+    exact = featstore.evaluate(grid, "style")
+    assert drawn(figure_data(grid, "curves-map").figure)["--"] == [exact["map"].tolist()]
+
+
+def test_controls_stay_beside_a_tuned_probe_and_a_stray_wider_one(grid):
+    tuned = studies.controls(grid, label="style", layer=1, recipe="tuned", **QUICK)
+    featstore.probe(grid, label="style", layer=2, dim=16, steps=2, recipe="tuned")
+    shown = figure_data(grid, "controls-map")
+    assert set(tuned["probe"].dropna()) == set(shown.table["probe"].dropna())
+    assert "the 4-D probe" in shown.caption
+
+
+def test_recipes_are_compared_from_joined_tables(grid):
+    both = [studies.curves(grid, label="style", recipe=r, **QUICK) for r in ("study", "tuned")]
+    lines = drawn(studies.plot_recipes(pd.concat(both).query("split == 'style'")))
+    assert (len(lines["-"]), len(lines["--"])) == (2, 1)
+
+
+def test_figures_say_when_rows_differ_and_keep_gram_beside_normed_tokens(images, path, tiny):
+    options = {"layer": 3, "precision": "float32", "token": ["cls", "gram"]}
+    featstore.extract(images, path, model=[f"a={tiny}", f"b={tiny}"], **options)
+    featstore.evaluate(path, "category", final_norm=True)
+    featstore.evaluate(path, "category", token="gram")
+    assert set(figure_data(featstore.open(path), "tokens-map").table["token"]) == {"cls", "gram"}
+    put(images / "c0" / "new.png", 99)
+    featstore.extract(images, path, model="a")
+    featstore.evaluate(path, "category", model="a", final_norm=True)
+    shown = figure_data(featstore.open(path), "curves-map")
+    assert shown.table.set_index("model")["n_left_out"].to_dict() == {"a": 0, "b": 1}
+    assert "not all from the same rows" in shown.caption

@@ -148,7 +148,7 @@ def test_the_command_says_what_it_left_out_and_why(path, tiny, run):
     output = run(f"study {path} --layer 1 --dim 4 --steps 2")
     assert "Left out of errors: The store has no content_category label." in output
     [curves] = json.loads(run(f"study {path} --only curves --dim 4 --dry-run --json"))
-    assert (curves["status"], curves["probes"]) == ("planned in part", 3)
+    assert (curves["status"], curves["probes"]) == ("planned", 3)
 
 
 def test_seeds_repeat_the_split_and_the_training(grid):

@@ -127,9 +127,20 @@ class Results:
                 current = all(map(self.is_current, saved["inputs"]))
                 if current or stale:
                     extra = {"stale": not current} if stale else {}
-                    records += [record | extra for record in saved["records"]]
+                    for record in saved["records"]:
+                        records.append(record | extra | (self._left_out(record) if current else {}))
         table = as_table(records)
         return table.sort_values(_ORDER, na_position="first", ignore_index=True)
+
+    def _left_out(self, record: dict[str, Any]) -> dict[str, int]:
+        """Rows that the store has gained since, and the record's plane lacks, are left out too."""
+        if "n_left_out" not in record:
+            return {}
+        done = self._store.manifest.plane(
+            Slot(*(record[n] for n in ("model", "token", "layer")))
+        ).done
+        lacking = len(self._store) - sum(stop - start for start, stop in done)
+        return {"n_left_out": max(record["n_left_out"], lacking)}
 
     def counts(self) -> dict[str, int]:
         table = self.table(stale=True)

@@ -26,16 +26,16 @@ SECTIONS = {
 }
 _CAPTIONS = {
     "curves": "of each probe width, and of the raw features.",
-    "prefixes": "of the first dimensions of the widest probe's unit vectors: renormalised, or left "
+    "prefixes": "of the first dimensions of the {dim}probe's unit vectors: renormalised, or left "
     "as they are and ranked by inner product.",
-    "tokens": "of each token, raw and through the widest probe.",
-    "losses": "of the widest probe under each loss.",
-    "controls": "of the widest probe, beside a random projection of that width and a probe trained "
+    "tokens": "of each token, raw and through the {dim}probe.",
+    "losses": "of the {dim}probe under each loss.",
+    "controls": "of the {dim}probe, beside a random projection of that width and a probe trained "
     "on shuffled labels. Raw style retrieval without the query's own photograph is high where "
     "style is present but outweighed by content.",
-    "splits": "of the widest probe on each split. Only instance+style scores it on contents and "
+    "splits": "of the {dim}probe on each split. Only instance+style scores it on contents and "
     "styles that are both unseen. Galleries differ in size, so each split has its own chance.",
-    "recipes": "of the widest probe under each recipe.",
+    "recipes": "of the {dim}probe under each recipe.",
 }
 _ERRORS = {
     "within_category": "Of the wrong neighbours, the share with the query's content category.",
@@ -43,6 +43,7 @@ _ERRORS = {
     "query's category. The rest of the within-category errors are the query's own photograph.",
     "total_incorrect": "The mean number of wrong neighbours per query.",
 }
+_ASKED = ["model", "token", "label", "split"]
 _ACROSS = 4
 
 
@@ -52,24 +53,22 @@ def study_exhibits(store: Store, scores: pd.DataFrame) -> Iterator[Exhibit]:
         kind: tables.tidy(store.saved.table(stale=False, kind=kind))
         for kind in ("errors", "examples", "prefixes")
     }
-    for note, table in _variants(scores):
+    for note, table in _variants(_with_gram(scores)):
         curves = tables.curves(table)
         for token, chosen in curves.groupby("token"):
             yield from _by_metric("curves", lines.plot_curves, chosen, note + _token(str(token)))
         for name in ("tokens", "losses", "controls", "splits"):
             plot = getattr(lines, f"plot_{name}")
             yield from _by_metric(name, plot, getattr(tables, name)(table), note)
-        widest = curves[curves["dim"].eq(curves["dim"].max()).fillna(False)]
-        for part in _few_questions(training(store, widest)):
-            caption = "The widest probes' loss, averaged over each hundredth of the run."
+        for part in _few_questions(training(store, tables.one_width(curves))):
+            caption = f"The {_dim(part)}probes' loss, averaged over each hundredth of the run."
             figure = lines.plot_training(part)
             yield Exhibit(SECTIONS["training"], "training", caption + note, figure, part)
     for normed, table in scores.groupby("final_norm"):
         yield from _by_metric("recipes", lines.plot_recipes, tables.recipes(table), _norm(normed))
         yield from _spectrum(tables.spectrum(table), _norm(normed))
     for note, table in _variants(others["prefixes"]):
-        widest = table[table["dim"] == table["dim"].max()]
-        yield from _by_metric("prefixes", lines.plot_prefixes, widest, note)
+        yield from _by_metric("prefixes", lines.plot_prefixes, tables.one_width(table), note)
     for note, table in _variants(others["errors"]):
         for (model, _), part in table.groupby(["model", "k"], sort=False):
             for measure in MEASURES:
@@ -86,16 +85,28 @@ def study_exhibits(store: Store, scores: pd.DataFrame) -> Iterator[Exhibit]:
             yield Exhibit(SECTIONS["gallery"], f"gallery-{model}-{label}", caption, figure, part)
 
 
+def _with_gram(scores: pd.DataFrame) -> pd.DataFrame:
+    """No norm applies to `gram`, so it stands beside the other tokens with theirs and without."""
+    gram = scores["token"].eq("gram")
+    norms = scores["final_norm"][~gram].unique()
+    if not gram.any() or not len(norms):
+        return scores
+    copies = [scores[gram].assign(final_norm=normed) for normed in norms]
+    return pd.concat([scores[~gram], *copies], ignore_index=True)
+
+
 def _variants(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """Each recipe's records with the raw ones that they are read against, and a note naming it."""
     for normed, records in table.groupby("final_norm"):
         real = records["probe"].notna() & records["control"].isna()
         recipes = sorted(records["training"][real].unique())
         for recipe in recipes:
-            own = records[records["training"].eq(recipe) & records["control"].ne("random")]
-            shared = records[records["probe"].isna() | records["control"].eq("random")]
+            untuned = records["training"].eq(recipe.replace("tuned", "study"))
+            own = records[real & records["training"].eq(recipe)]
+            shuffled = untuned & records["control"].eq("shuffled")
+            shared = records[records["probe"].isna() | records["control"].eq("random") | shuffled]
             if recipe != recipes[0]:
-                shared = shared.merge(own[["model", "token", "label", "split"]].drop_duplicates())
+                shared = shared.merge(own[_ASKED].drop_duplicates())
             note = "" if recipe == "study" else f" Recipe: {recipe}."
             yield note + _norm(normed), pd.concat([own, shared], ignore_index=True)
         if not recipes:
@@ -108,7 +119,7 @@ def _by_metric(
     for part in [table] if name == "splits" else _few_questions(table):
         for metric, title in lines.METRICS.items():
             if metric in part and part[metric].notna().any():
-                caption = f"{title} {_CAPTIONS[name]}{note}{_rows(part)}"
+                caption = f"{title} {_CAPTIONS[name].format(dim=_dim(part))}{note}{_rows(part)}"
                 yield Exhibit(SECTIONS[name], f"{name}-{metric}", caption, plot(part, metric), part)
 
 
@@ -136,9 +147,14 @@ def _rows(table: pd.DataFrame) -> str:
         notes.append(f" Each point is a mean over the seeds that it has, up to {seeds}.")
     if table["sample"].notna().any():
         notes.append(" Some scores are from a sample of the queries.")
-    if table["n_left_out"].nunique() > 1:
-        notes.append(" These scores are not all from the same rows: see n_left_out in the CSV.")
+    galleries = table.groupby(["label", "split", "seed"], dropna=False)["n_gallery"].nunique()
+    if table["n_left_out"].nunique() > 1 or galleries.max() > 1:
+        notes.append(" These scores are not all from the same rows: see the CSV's counts.")
     return "".join(notes)
+
+
+def _dim(table: pd.DataFrame) -> str:
+    return f"{table['dim'].max()}-D " if table["dim"].notna().any() else ""
 
 
 def _norm(normed: object) -> str:

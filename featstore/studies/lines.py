@@ -127,7 +127,9 @@ def _draw(table: pd.DataFrame, x: str, metric: str) -> Figure:
     """A panel for each `row` and `column`, and a line for each `line`, coloured by `family`."""
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
-    if table.duplicated(["row", "column", "line", x, "seed"]).any():
+    point = ["row", "column", "line", x, "seed"]
+    table = table.drop_duplicates([*point, "probe", metric], ignore_index=True)
+    if table.duplicated(point).any():
         raise FeatstoreError(
             "The table has several scores for one point of a line. Keep one recipe, token and "
             "width, or use the table that the matching analysis returns."

@@ -113,7 +113,8 @@ class Planner:
 
     def _curves(self) -> Iterator[StudyJob]:
         with self._or_left_out():
-            self._need(*self.labels or ["content", "style"])
+            if self.labels or self._has("content") or self._has("style"):
+                self._need(*self.labels or ["content", "style"])
         return self._probes(self._crossed(), self.dims)
 
     def _errors(self) -> Iterator[StudyJob]:

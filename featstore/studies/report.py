@@ -14,6 +14,7 @@ import jinja2
 import matplotlib.style
 import pandas as pd
 
+from featstore.operations.embed import load_probe
 from featstore.runtime.errors import FeatstoreError, system_errors
 from featstore.runtime.files import PathLike, write_whole
 from featstore.runtime.progress import progress
@@ -39,6 +40,9 @@ def report(store: PathLike | Store, out: PathLike) -> Path:
     earlier = _earlier_files(folder, store)
     results, written = store.results(), dict[str, bytes]()
     scores, sections = tables.tidy(results), {title: list[Any]() for title in SECTIONS.values()}
+    unmarked = scores["probe"][scores["unconverged"].isna()].dropna().unique()
+    marks = {name: load_probe(store, name).unconverged for name in unmarked}
+    scores["unconverged"] = scores["probe"].map(marks).combine_first(scores["unconverged"])
     with matplotlib.style.context(["default", _LOOK]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # the CSV has the label whole
         exhibits = list(chain(study_exhibits(store, scores), own_questions.exhibits(store)))

@@ -86,7 +86,7 @@ def plan(store: Store, scope: Scope, names: list[str], *, final: bool) -> dict[s
     parts = {name: planner.part(name) for name in names}
     if not (jobs := _jobs(parts)):
         reasons = dict.fromkeys(reason for part in parts.values() for reason in part.left_out)
-        raise FeatstoreError(f"Nothing can be run on {store.path}. {' '.join(reasons)}")
+        raise FeatstoreError("\n- ".join([f"Nothing can be run on {store.path}:", *reasons]))
     asked = [job.experiment if isinstance(job, OfProbes) else job for job in jobs]
     planner.scorer.announce({each.question: each.task for each in asked})
     return parts

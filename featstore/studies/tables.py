@@ -1,5 +1,6 @@
 """Score records as the figures take them, and which of them belong to which analysis."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -31,6 +32,8 @@ def tidy(records: pd.DataFrame) -> pd.DataFrame:
     if "head" in table:
         table = table[table["head"].isna()]
     table = table[table["probe"].isna() | table["probe"].astype(str).str.fullmatch(r"p\w+")]
+    # Without a split, a seed only draws a sample of the same queries.
+    table = table.assign(seed=table["seed"].where(table["split"].notna()))
     described = [_training(*each) for each in zip(*map(table.get, _OPTIONAL[:3]), strict=True)]
     table = table.assign(
         loss=[loss for loss, _ in described], training=[training for _, training in described]
@@ -70,32 +73,32 @@ def curves(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def tokens(table: pd.DataFrame) -> pd.DataFrame:
-    return _varying(_widest(_plain(table)), "token")
+    return one_width(_plain(table), lambda rows: _varying(rows, "token"))
 
 
 def splits(table: pd.DataFrame) -> pd.DataFrame:
-    chosen = _widest(_plain(table))
-    chosen = chosen[chosen["token"].eq("cls") & chosen["split"].notna()]
-    further = chosen["label"][chosen["split"].isin(_FURTHER_SPLITS)]
-    return _varying(chosen[chosen["label"].isin(further)], "split")
+    def further(rows: pd.DataFrame) -> pd.DataFrame:
+        labels = rows["label"][rows["split"].isin(_FURTHER_SPLITS)]
+        return _varying(rows[rows["label"].isin(labels)], "split")
+
+    return one_width(_plain(_cls(table[table["split"].notna()])), further)
 
 
 def losses(table: pd.DataFrame) -> pd.DataFrame:
-    chosen = _widest(_plain(table, any_loss=True))
-    return _varying(chosen[chosen["token"].eq("cls")], "loss")
+    return one_width(_plain(_cls(table), any_loss=True), lambda rows: _varying(rows, "loss"))
 
 
 def recipes(table: pd.DataFrame) -> pd.DataFrame:
-    chosen = _widest(_plain(table))
-    return _varying(chosen[chosen["token"].eq("cls")], "training")
+    return one_width(_plain(_cls(table)), lambda rows: _varying(rows, "training"))
 
 
 def controls(table: pd.DataFrame) -> pd.DataFrame:
-    chosen = whole(table)
-    chosen = _widest(chosen[chosen["token"].eq("cls") & chosen["loss"].ne("infonce")])
-    chosen = chosen[chosen["exclude_same"].isna() | chosen["exclude_same"].eq("content")]
-    chosen = chosen[chosen["probe"].isna() | chosen["exclude_same"].isna()]
-    return chosen.merge(chosen.loc[chosen["control"].notna(), _QUESTION].drop_duplicates())
+    def controlled(rows: pd.DataFrame) -> pd.DataFrame:
+        return rows.merge(rows.loc[rows["control"].notna(), _QUESTION].drop_duplicates())
+
+    chosen = whole(_cls(table[table["loss"].ne("infonce")]))
+    raw = chosen["probe"].isna() & chosen["exclude_same"].eq("content")
+    return one_width(chosen[chosen["exclude_same"].isna() | raw], controlled)
 
 
 def spectrum(table: pd.DataFrame) -> pd.DataFrame:
@@ -117,8 +120,17 @@ def _plain(table: pd.DataFrame, *, any_loss: bool = False) -> pd.DataFrame:
     return chosen[chosen["loss"].ne("infonce")]
 
 
-def _widest(table: pd.DataFrame) -> pd.DataFrame:
-    return table[table["dim"].isna() | table["dim"].eq(table["dim"].max()).fillna(False)]
+def _cls(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["token"].eq("cls")]
+
+
+def one_width(
+    table: pd.DataFrame, choose: Callable[[pd.DataFrame], pd.DataFrame] = lambda rows: rows
+) -> pd.DataFrame:
+    """What `choose` keeps of the raw records and one width's: the widest with the most probes."""
+    widths = sorted(table["dim"].dropna().unique(), reverse=True)
+    each = (choose(table[table["dim"].fillna(dim).eq(dim)]) for dim in widths or [0])
+    return max(each, key=lambda rows: rows["probe"].nunique())
 
 
 def _varying(table: pd.DataFrame, column: str) -> pd.DataFrame:
