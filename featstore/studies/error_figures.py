@@ -85,7 +85,7 @@ def plot_gallery(
                     here[:] = 235
                     panel.text(centre, _SIDE / 2, "no picture", ha="center", fontsize=8)
                 names = [pair.get(f"{side}_{name}") for name in ("content", "style")]
-                caption = "\n".join(plain(name, 22) for name in names if pd.notna(name))
+                caption = "\n".join(plain(name, 17) for name in names if pd.notna(name))
                 panel.text(centre, _SIDE + 4, caption, ha="center", va="top", fontsize=7)
             panel.imshow(canvas)
             tags = " · ".join(filter(pd.notna, [pair["content_tag"], pair["style_tag"]]))

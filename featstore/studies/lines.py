@@ -62,7 +62,8 @@ def plot_prefixes(
     """Solid if renormalised, dashed if not. By default three layers, ending with the deepest."""
     layers = sorted(set(table["layer"]))
     spaced = [layers[max(0, len(layers) * third // 3 - 1)] for third in (1, 2, 3) if layers]
-    table = table[table["layer"].isin(spaced if layer is None else layer)].sort_values("layer")
+    table = table[table["layer"].isin(spaced if layer is None else layer)]
+    table = table.sort_values("layer", kind="stable")
     family, dashed = "layer " + table["layer"].astype(str), ~table["renormalised"].astype(bool)
     line = family + np.where(dashed, ", inner product", ", renormalised")
     lines = table.assign(family=family, line=line, dashed=dashed, column=question_titles(table))
