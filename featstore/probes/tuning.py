@@ -22,7 +22,7 @@ Choice = tuple[str, int]
 """A conditioning, and the step to stop after."""
 
 _STOPS = (0.01, 0.04, 0.15, 0.4, 1.0)  # shares of the schedule
-_MARGIN = 0.9  # a choice must have at most this share of the error of the study's recipe
+_SHARE, _GAIN = 0.1, 0.01  # the study's recipe is kept unless its error falls by either
 
 
 def tune(
@@ -81,7 +81,7 @@ def _trials(
 def _choose(errors: dict[Choice, float], study: Choice) -> Choice:
     """Of equally good choices, as where validation is perfect, the one that trains longest."""
     best = min(errors, key=lambda choice: (errors[choice], -choice[1]))
-    return best if errors[best] < _MARGIN * errors[study] else study
+    return best if errors[study] - errors[best] > min(_SHARE * errors[study], _GAIN) else study
 
 
 def _conditioned(
