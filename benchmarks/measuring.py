@@ -59,3 +59,13 @@ def watched(*command, cwd=None):
             sys.exit(f"{command} failed: {log.read()}")
     blocks = getrusage(RUSAGE_CHILDREN).ru_inblock - blocks
     return time.perf_counter() - start, peak / 1024, blocks * 512 / 1e9
+
+
+def product_rate():
+    """Floating-point operations a second in a large float32 matrix product, at best."""
+    import torch
+
+    from featstore.runtime.products import linear
+
+    x, weight = torch.randn(1576, 768), torch.randn(3072, 768)
+    return 2 * x.numel() * len(weight) / min(timed(linear, x, weight)[0] for _ in range(20))

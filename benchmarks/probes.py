@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import FEATSTORE, line, run, timed
+from measuring import FEATSTORE, line, product_rate, run, timed
 
 from plain_probe import train_plainly  # isort: skip
 
@@ -21,7 +21,7 @@ DIMS = [16, 32, 64, 128, 256]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("store", type=Path)
 original = featstore.open(parser.parse_args().store)
-features, labels = original.dataset().cls.values, original.labels
+features, labels = original.dataset("supervised").cls.values, original.labels
 
 
 def plain_map(store, record, dtype):
@@ -49,6 +49,9 @@ with tempfile.TemporaryDirectory() as folder:
     line(f"plain float32 loop, training {len(probes)} probes", f"{peer:.1f} s")
     line("  featstore.probe, with scoring and saving", f"{call:.1f} s, {peer / call:.1f}×")
     line("  the command", f"{command:.1f} s, {peer / command:.1f}×; repeated, {again:.1f} s")
+    # Each step projects 512 rows and compares them in pairs, forwards and backwards.
+    work = probes["steps"] * 4 * 512 * probes["dim"] * (features.shape[2] + 512)
+    line("  its matrix products, at the best rate", f"{work.sum() / product_rate():.1f} s")
     line("  largest gap in mAP", f"{np.abs(probes['map'] - plain[:, 1]).max():.5f}")
     for layer in (1, 6, 12):
         pairs = []

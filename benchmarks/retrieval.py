@@ -54,6 +54,10 @@ def compare(n_rows, n_classes):
         }
         command, _ = run(*FEATSTORE, "evaluate", folder / "b.zarr", "--label", "category")
     print(f"{n_rows:,} × 256, {n_classes} classes")
+    gallery, out = features.copy(), np.empty((500, n_rows), np.float32)
+    blocks = np.split(features, n_rows // 500)
+    product, _ = timed(lambda: [np.matmul(block, gallery.T, out=out) for block in blocks])
+    line("  the float32 similarity product alone", f"{product:.2f} s")
     for side, (seconds, memory, recall, mean_ap) in found.items():
         line(f"  {side}", f"{seconds:.2f} s, {memory:.0f} MB, R@1 {recall:.6f}, mAP {mean_ap:.6f}")
     line(

@@ -13,7 +13,7 @@ import pandas as pd
 import timm
 import torch
 import transformers
-from measuring import data_folder, line, timed
+from measuring import data_folder, line, product_rate, timed
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -124,6 +124,8 @@ def group_means(n_rows=100_000):
 
 photographs = sorted((data_folder() / "objects").rglob("*.jpg"))[:128]
 featstore.extract(photographs[0].parent, folder / "warm.zarr", layer=1)
+line("float32 matrix products", f"{(rate := product_rate()) / 1e9:.0f} GFLOP/s")
+line("  the limit for ViT-B/16, at 32.5 GFLOP an image", f"{rate / 32.5e9:.2f}/s")
 presets(photographs)
 hugging_face(photographs)
 group_means()

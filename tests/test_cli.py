@@ -51,7 +51,7 @@ def test_probe_prints_chance_and_marks_a_probe_below_raw(run, grid):
     *_, header, raw_line, probed_line = run(line).splitlines()
     assert "chance" in header
     assert raw_line.endswith("raw") and "below" not in raw_line
-    assert probed_line.endswith(f"{probed['probe']}  below raw")
+    assert probed_line.endswith(f"{probed['probe']}  below raw, not converged")
     table = run(f"evaluate s.zarr --probe {probed['probe']} --label style --by lam")
     assert [row.split()[2] for row in table.splitlines()[1:]] == ["lam", "0.0", "0.5"]
 

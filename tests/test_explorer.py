@@ -117,7 +117,7 @@ def test_new_images_and_mistakes(page, site):
     page.says("#query", "Pick a picture")
     file = store.path.parent / "images" / "20.png"
     page.one("#file").send_keys(str(file))
-    assert page.shows("#found0", [20, *featstore.search(store, row=20, k=11)["row"]])
+    assert page.shows("#found0", [20, *featstore.search(store, row=20, layer=3, k=11)["row"]])
     assert not page.each(".mark")
     page.driver.execute_script(
         """const dataTransfer = new DataTransfer();
