@@ -6,6 +6,7 @@ from featstore.retrieval.ranks import Metrics, score_ranks, score_untied
 from featstore.retrieval.space import Rows, Space
 from featstore.retrieval.task import Task
 
+_CACHED = 16
 _SPARE = 8  # neighbours fetched beyond the last cutoff, to see whether a tie crosses it
 
 
@@ -56,7 +57,7 @@ class Ranker:
         tolerance = self.space.rounding(queries, dtype)
         return score_ranks(distances, relevant, counts, tolerance, self.metrics)
 
-    def untied(self, rows: np.ndarray) -> tuple[dict, np.ndarray]:
+    def untied(self, rows: np.ndarray, counts: np.ndarray) -> tuple[dict, np.ndarray]:
         """`full` in float64, for queries with too many relevant rows to look each one up.
 
         A distance's last bit carries its row's relevance through the sort. Also gives the queries
@@ -64,18 +65,22 @@ class Ranker:
         """
         queries = self.space.as_queries(rows)
         distances = self.space.distances(queries, np.float64)
-        bits = distances.view(np.int64)
-        bits &= -2
-        for row, start, stop in zip(bits, *self.relevant_columns(rows), strict=True):
-            row[start:stop] |= 1
-        self._strike_out(rows, distances)
+        bits, (starts, stops) = distances.view(np.int64), self.relevant_columns(rows)
         found, gaps = [], np.empty(len(rows))
-        for query, values in enumerate(distances):
+        # A few queries at a time stay in cache, and with equal counts their ranks are a matrix.
+        edges = np.union1d(np.flatnonzero(np.diff(counts)) + 1, np.arange(0, len(rows), _CACHED))
+        for part in map(slice, edges, [*edges[1:], None]):
+            bits[part] &= -2
+            for row, start, stop in zip(bits[part], starts[part], stops[part], strict=True):
+                row[start:stop] |= 1
+            self._strike_out(rows[part], values := distances[part])
             values.sort()
-            gaps[query] = np.diff(values[: values.searchsorted(np.inf)]).min(initial=np.inf)
-            relevant = (bits[query].astype(np.uint8) & 1).view(bool)
-            found.append(score_untied(np.flatnonzero(relevant) + 1.0, self.metrics))
-        scores = {name: np.array([each[name] for each in found]) for name in found[0]}
+            with np.errstate(invalid="ignore"):  # between two infinities
+                gaps[part] = np.fmin.reduce(np.diff(values), axis=1)
+            places = np.flatnonzero((bits[part].astype(np.uint8) & 1).view(bool))
+            before = np.arange(len(values))[:, None] * values.shape[1] - 1.0
+            found.append(score_untied(places.reshape(len(values), -1) - before, self.metrics))
+        scores = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
         return scores, gaps <= self.space.rounding(queries, np.float64)[:, 0]
 
     def nearest(self, rows: np.ndarray, counts: np.ndarray, barred: int) -> tuple[dict, np.ndarray]:

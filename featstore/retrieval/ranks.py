@@ -32,11 +32,9 @@ class Metrics:
 
 
 def _search_rows(ranked: Array, low: Array, high: Array) -> Array:
-    found = np.empty((2, *low.shape), np.float64)
-    for query, values in enumerate(ranked):
-        found[0, query] = values.searchsorted(low[query], "left")
-        found[1, query] = values.searchsorted(high[query], "right")
-    return found
+    limits = np.stack([low, np.nextafter(high, np.inf)], axis=-1)
+    found = np.array([row.searchsorted(own) for row, own in zip(ranked, limits, strict=True)])
+    return np.moveaxis(found, -1, 0).astype(np.float64, order="C")
 
 
 def score_ranks(
@@ -104,17 +102,18 @@ def score_ranks(
     return scores, doubt > _NEGLIGIBLE
 
 
-def score_untied(ranks: np.ndarray, metrics: Metrics) -> dict[str, float]:
-    """`score_ranks` for one query with no ties, from its relevant rows' ranks, which start at 1."""
-    precision = np.arange(1.0, len(ranks) + 1) / ranks
+def score_untied(ranks: np.ndarray, metrics: Metrics) -> dict[str, np.ndarray]:
+    """`score_ranks` without ties, from all relevant rows' ranks: (query, r), counted from 1."""
+    n_relevant = ranks.shape[1]
+    hits, inverse = np.arange(1.0, n_relevant + 1), 1 / ranks
 
-    def truncated(cutoff: int) -> float:
-        return precision[: ranks.searchsorted(cutoff, "right")].sum() / min(cutoff, len(ranks))
+    def truncated(k: int) -> np.ndarray:
+        return np.vecdot(inverse[:, :k] * (ranks[:, :k] <= k), hits[:k]) / min(k, n_relevant)
 
-    scores = {"map": precision.mean()} if metrics.full_map else {}
-    scores["map_at_r"] = truncated(len(ranks))
+    scores = {"map": np.vecdot(inverse, hits) / n_relevant} if metrics.full_map else {}
+    scores["map_at_r"] = truncated(n_relevant)
     for k in metrics.cutoffs:
-        scores[f"recall_at_{k}"] = float(ranks[0] <= k)
+        scores[f"recall_at_{k}"] = (ranks[:, 0] <= k).astype(float)
         if k > 1:
             scores[f"map_at_{k}"] = truncated(k)
     return scores

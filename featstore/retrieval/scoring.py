@@ -54,7 +54,8 @@ def score_queries(
 
     def rank(scored: np.ndarray, method: Method, advance: Callable[[int], object]) -> np.ndarray:
         """Score these queries, and return those that the method leaves in doubt."""
-        size, workers = _blocking(depth, 0 if method is nearest else len(task.gallery))
+        n_sorted = 0 if method is nearest else len(task.gallery)
+        size, workers = _blocking(0 if method is untied else depth, n_sorted)
 
         def one(block: slice) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
             return scored[block], *method(task.queries[scored[block]], n_relevant[scored[block]])
@@ -67,7 +68,7 @@ def score_queries(
                 advance(len(queries) - len(again[-1]))
         return np.concatenate(again)
 
-    nearest = partial(ranker.nearest, barred=n_barred)
+    nearest, untied = partial(ranker.nearest, barred=n_barred), ranker.untied
     quick, exact = (partial(ranker.full, dtype=dtype) for dtype in (np.float32, np.float64))
     with progress("Ranking", len(scored), "queries") as advance:
         if len(scored) * len(task.gallery) >= _WORTH_A_GPU and may_be_cuda(device):
@@ -81,7 +82,7 @@ def score_queries(
             scored = scored[done:]
         many = (n_relevant[scored] > max(_MANY * len(task.gallery), 200)) & (not by_faiss)
         for queries, method in (
-            (scored[many], lambda rows, _: ranker.untied(rows)),
+            (scored[many], untied),
             (scored[~many], nearest if by_faiss else quick),
         ):
             pilot = np.arange(len(queries)) % (len(queries) // _PILOT + 1) == 0
