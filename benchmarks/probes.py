@@ -20,7 +20,9 @@ DIMS = [16, 32, 64, 128, 256]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("store", type=Path)
-original = featstore.open(parser.parse_args().store)
+parser.add_argument("--layer", type=int, action="append", help="repeatable; by default all")
+options = parser.parse_args()
+original, layers = featstore.open(options.store), options.layer or list(range(1, 13))
 features, labels = original.dataset("supervised").cls.values, original.labels
 
 
@@ -39,10 +41,15 @@ with tempfile.TemporaryDirectory() as folder:
     store = Path(folder, "s.zarr")
     featstore.import_features(features, store, labels=labels)
     copy = shutil.copytree(store, Path(folder, "copy.zarr"))
-    flags = ["--label", "style", *(f"--dim={dim}" for dim in DIMS)]
+    flags = [
+        "--label",
+        "style",
+        *(f"--dim={dim}" for dim in DIMS),
+        *(f"--layer={n}" for n in layers),
+    ]
     command, _ = run(*FEATSTORE, "probe", copy, *flags)
     again, _ = run(*FEATSTORE, "probe", copy, *flags)
-    call, scores = timed(featstore.probe, store, label="style", dim=DIMS)
+    call, scores = timed(featstore.probe, store, label="style", dim=DIMS, layer=layers)
     probes = scores.dropna(subset="probe")
     plain = np.array([plain_map(store, record, torch.float32) for record in probes.itertuples()])
     peer = plain[:, 0].sum()

@@ -72,7 +72,7 @@ def presets(files):
             save_file(randomise(model).state_dict(), weights := folder / "random.safetensors")
             given = f"{name}@{weights}"
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-        some, every = files if name == "supervised" else files[:48], EveryLayer(model)
+        some, every = files if name == "supervised" else files[:64], EveryLayer(model)
         peers = {"timm": loop(every, transform, some)}
         if name == "supervised" and importlib.util.find_spec("openvino"):
             peers["OpenVINO"] = loop(openvino_float32(every), transform, some)

@@ -32,9 +32,9 @@ def fast_dtype(device: torch.device) -> torch.dtype | None:
 
 @cache
 def has_onednn(device: torch.device) -> bool:
-    """Whether this is an x86 CPU and torch was built with oneDNN."""
+    """Whether to multiply in oneDNN. It needs AVX-512 to gain; with AVX2 it loses a fifth."""
     return (
         device.type == "cpu"
         and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )

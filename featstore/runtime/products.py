@@ -14,7 +14,7 @@ _FUSED = {None: ("none", None), F.gelu: ("gelu", "none"), F.silu: ("swish", None
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`F.linear`. On x86 it runs in oneDNN, which on AMD is about twice as fast as the default."""
+    """`F.linear`. With AVX-512 it runs in oneDNN, which on AMD is twice as fast as the default."""
     if x.dtype != torch.float64 and has_onednn(x.device):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], None)
     return F.linear(x, weight, bias)
