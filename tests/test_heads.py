@@ -20,6 +20,9 @@ from featstore.operations.embed import load_head
 from featstore.operations.saved_splits import split_again, split_rows
 from featstore.runtime.tables import score_table
 
+# Newer scikit-learn prefers `alpha`, which the older lacks.
+pytestmark = pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
+
 
 def classes_store(path, n_classes=8, n=500, offset=0.0, **labels):
     """Unequal, overlapping classes in correlated features, `offset` from the origin."""
