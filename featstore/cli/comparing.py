@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Context, Option
 
 import featstore
-from featstore.cli.analysis import FinalNorm, Models, Seed, Token
+from featstore.cli.analysis import FinalNorm, Labels, Models, Seed, Token
 from featstore.cli.common import Json, Layers, StorePath, given, show
 from featstore.runtime.tables import comparison_table
 
@@ -15,9 +15,7 @@ def compare(
     store: StorePath,
     model: Models = None,
     layer: Layers = None,
-    label: Annotated[
-        list[str] | None, Option(help="Repeatable. Default: content and style, or category.")
-    ] = None,
+    label: Labels = None,
     split: Annotated[str | None, Option(help="Score only its held-out rows.")] = None,
     seed: Seed = None,
     token: Token = None,

@@ -117,17 +117,17 @@ class Experiment:
 
     def train_together(self) -> None:
         """On a GPU, train and save at once the missing probes of as many planes as it holds."""
-        from featstore.probes.feed import planes_that_fit
-        from featstore.runtime.devices import choose_device
-
         if self.recipe.tuned or self.control == "random":
             return
+        with collector_paused():
+            from featstore.probes.feed import planes_that_fit
+            from featstore.runtime.devices import choose_device
+
         store, device = self.scorer.store, choose_device(self.scorer.device)
         saved, alike = set(store.saved.names()), defaultdict(list)
         for slot in self.slots:
             if dims := self._lacking(slot, saved):
-                width = store.manifest.models[slot.model].tokens[slot.token].width
-                alike[width, dims].append(slot)
+                alike[store.manifest.token(slot).width, dims].append(slot)
         for (width, dims), slots in alike.items():
             if (most := planes_that_fit(len(self.train), width, device)) < 2:
                 continue

@@ -18,8 +18,8 @@ from featstore.runtime.progress import progress
 from featstore.runtime.tasks import cores, map_ahead, may_be_cuda
 
 _BLOCK_VALUES = 4_000_000  # distances held by each thread
-_FAISS_DEPTH = 1024  # beyond so many neighbours, sorting everything is faster than a heap
 _ALL_VALUES = 200_000_000  # and by all of them together
+_FAISS_DEPTH = 1024  # beyond so many neighbours, sorting everything is faster than a heap
 _PILOT = 128  # queries that show whether float32 is worth trying
 _MANY = 1 / 16  # of the gallery; with more relevant rows, looking each one up is the slow part
 _WORTH_A_GPU = 10**8  # pairs; the CPU ranks fewer in less time than importing torch takes

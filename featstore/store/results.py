@@ -136,10 +136,8 @@ class Results:
         """Rows that the store has gained since, and the record's plane lacks, are left out too."""
         if "n_left_out" not in record:
             return {}
-        done = self._store.manifest.plane(
-            Slot(*(record[n] for n in ("model", "token", "layer")))
-        ).done
-        lacking = len(self._store) - sum(stop - start for start, stop in done)
+        filled = self._store.filled(Slot(record["model"], record["token"], record["layer"]))
+        lacking = int(np.count_nonzero(~filled))
         return {"n_left_out": max(record["n_left_out"], lacking)}
 
     def counts(self) -> dict[str, int]:

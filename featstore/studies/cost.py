@@ -38,7 +38,7 @@ class Cost:
     def _job(self, job: StudyJob, slot: Slot) -> dict[str, Any]:
         asked = job.experiment if isinstance(job, OfProbes) else job
         scorer, question, task = asked.scorer, asked.question, asked.task
-        width = scorer.store.manifest.models[slot.model].tokens[slot.token].width
+        width = scorer.store.manifest.token(slot).width
         ids = asked.ids(slot) if isinstance(asked, Experiment) else {}
         dims = [dim for dim, name in ids.items() if self._is_new(f"{name}.safetensors")]
         seconds, rankings = 0.0, 0
