@@ -206,7 +206,7 @@ def test_a_device_that_fails_still_gives_right_scores(device, fault, monkeypatch
 
     def count(values, low, high):
         calls.append(len(values))
-        if len(values) > 20 or (fault == "full" and len(calls) > 20):
+        if len(values) > 20 or (fault == "full" and len(calls) > 5):
             raise torch.OutOfMemoryError
         return real(values * 1.01 if fault == "wrong" else values, low, high)
 

@@ -11,9 +11,11 @@ from sklearn.metrics import average_precision_score
 
 from featstore import FeatstoreError
 from featstore.retrieval import space
+from featstore.retrieval.ranker import Ranker
 from featstore.retrieval.ranks import Metrics
 from featstore.retrieval.scoring import score_queries
-from featstore.retrieval.task import Task
+from featstore.retrieval.task import Task, count_matches
+from featstore.retrieval.untied import in_doubt, score_untied
 
 
 def everything(features, classes, **metrics):
@@ -155,3 +157,45 @@ def test_ties_among_very_many_relevant_rows_score_as_scikit_learn_does():
             classes[others] == classes[query], cosines[query, others]
         )
         assert scores["map"][query] == pytest.approx(expected, abs=1e-9)
+
+
+def with_near_twins(random, n, gap):
+    """Rows in groups of three that float32 cannot order, and float64 can."""
+    return random.normal(size=(n // 3, 12))[np.arange(n) // 3] + gap * random.normal(size=(n, 12))
+
+
+@given(st.integers(0, 10_000), st.sampled_from([1e-6, 1e-8]), st.integers(0, 1))
+def test_a_few_near_ties_are_settled_without_ranking_again(seed, gap, n_excluded):
+    random, rows = np.random.default_rng(seed), np.arange(80)
+    features = np.concatenate([with_near_twins(random, 6, gap), random.normal(size=(74, 12))])
+    classes, excluded = random.integers(-1, 3, 80), [random.integers(-1, 9, 80)] * n_excluded
+    task, metrics = Task(classes, rows[6:][classes[6:] >= 0], rows, excluded), Metrics([5])
+    arguments = task.queries, count_matches(task)[0]
+    ranker = Ranker(features, task, metrics)
+    scores, doubtful = ranker.full(*arguments, np.float32)
+    assert not doubtful.any()
+    for name, values in scores.items():
+        wanted = [query[name] for query in plain_scores(features, task, 5)]
+        np.testing.assert_allclose(values, wanted, rtol=0, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("gap", [1e-5, 1e-7, 1e-9])
+@pytest.mark.parametrize("n_classes", [2, 40])
+def test_near_ties_throughout_rank_as_in_float64(gap, n_classes):
+    random, rows = np.random.default_rng(0), np.arange(660)
+    features = np.concatenate([with_near_twins(random, 600, gap), random.normal(size=(60, 12))])
+    task = Task(random.integers(0, n_classes, 660), rows[600:], rows)
+    assert_plain(features, task, k=20)
+
+
+@given(st.integers(0, 10_000))
+def test_no_order_of_ties_that_leave_no_doubt_moves_a_score(seed):
+    random, metrics = np.random.default_rng(seed), Metrics([30, 2000])
+    relevant = random.random(20_000) < random.choice([0.1, 0.9])
+    starts = np.exp(random.uniform(0, np.log(19_000), random.integers(1, 4))).astype(int) - 1
+    tied = np.unique([n for start in starts for n in range(start, start + random.integers(1, 5))])
+    group = np.cumsum(~np.isin(np.arange(20_000) - 1, tied))
+    orders = (relevant[np.lexsort([key, group])] for key in (relevant, ~relevant))
+    worst, best = (score_untied(np.flatnonzero(each)[None] + 1.0, metrics) for each in orders)
+    doubtful = in_doubt(np.zeros_like(tied), tied, relevant.sum(keepdims=True), metrics)
+    assert doubtful[0] or max(abs(best[name] - worst[name]) for name in best) <= 1e-5

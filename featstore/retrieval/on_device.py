@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from featstore.retrieval.ranker import Ranker
-from featstore.retrieval.ranks import score_ranks
+from featstore.retrieval.ranks import Ties, score_ties
 from featstore.runtime.devices import choose_device
 from featstore.runtime.progress import notice
 
@@ -86,9 +86,8 @@ class _Gallery:
         relevant = distances.gather(1, columns.clamp(max=distances.shape[1] - 1))
         relevant = relevant.masked_fill(columns >= stops, torch.inf).sort().values
         tolerance = put(ranker.space.rounding(queries, np.float64))
-        scores, _ = score_ranks(
-            distances, relevant, put(counts), tolerance, ranker.metrics, xp=torch, count=_count
-        )
+        ties = Ties.of(distances, relevant, tolerance, xp=torch, count=_count)
+        scores, _ = score_ties(ties, put(counts), ranker.metrics, xp=torch)
         return {name: values.cpu().numpy() for name, values in scores.items()}
 
 
@@ -105,4 +104,4 @@ def _count(values: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     tally.scatter_add_(1, bins, tally.new_ones(1).expand_as(bins))
     below = tally.view(n_queries, n_bins, lanes).sum(2).cumsum(1)
     before, upto = below.gather(1, torch.searchsorted(edges, limits)).double().chunk(2, dim=1)
-    return before, upto.masked_fill(high == torch.inf, n_values)
+    return before, upto

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from featstore.retrieval.ranks import Metrics, score_ranks, score_untied
+from featstore.retrieval.ranks import CACHED, NEGLIGIBLE, Metrics, Ties, score_ties
 from featstore.retrieval.space import Rows, Space
 from featstore.retrieval.task import Task
+from featstore.retrieval.untied import in_doubt, score_untied
 
-_CACHED = 16
+_FEW_TIES = 12  # of a query; it is quicker to rank it again than to settle more
+_SMALL_TIE = 16
 _SPARE = 8  # neighbours fetched beyond the last cutoff, to see whether a tie crosses it
 
 
@@ -37,11 +39,11 @@ class Ranker:
         classes = self.task.classes[rows]
         return self.classes.searchsorted(classes), self.classes.searchsorted(classes, "right")
 
-    def _strike_out(self, rows: np.ndarray, distances: np.ndarray) -> None:
+    def _strike_out(self, rows: np.ndarray, distances: np.ndarray, far: float = np.inf) -> None:
         own = self.column[rows]
-        distances[own >= 0, own[own >= 0]] = np.inf
+        distances[own >= 0, own[own >= 0]] = far
         if self.excluded:
-            distances[self.barred(rows, slice(None))] = np.inf
+            distances[self.barred(rows, slice(None))] = far
 
     def full(self, rows: np.ndarray, counts: np.ndarray, dtype: type) -> tuple[dict, np.ndarray]:
         """Rank the whole gallery. Only values are sorted, which is far faster than indices."""
@@ -52,36 +54,67 @@ class Ranker:
         relevant = np.full((len(rows), (stops - starts).max()), np.inf, dtype)
         for query, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
             relevant[query, : stop - start] = distances[query, start:stop]
-        distances.sort()
         relevant.sort()
         tolerance = self.space.rounding(queries, dtype)
-        return score_ranks(distances, relevant, counts, tolerance, self.metrics)
+        ties, rough = Ties.of(distances, relevant, tolerance), dtype is np.float32
+        if rough and len((at := _worth_settling(ties, counts))[0]):
+            low, high = (relevant[at] + sign * tolerance[at[0], 0] for sign in (-1, 1))
+            rivals = zip(map(distances.__getitem__, at[0]), low, high, strict=True)
+            columns = [np.flatnonzero((row >= a) & (row <= b)) for row, a, b in rivals]
+            self._settle(ties, at, np.concatenate(columns), rows[at[0]], queries[at[0]])
+        return score_ties(ties, counts, self.metrics, rough=rough)
 
-    def untied(self, rows: np.ndarray, counts: np.ndarray) -> tuple[dict, np.ndarray]:
-        """`full` in float64, for queries with too many relevant rows to look each one up.
+    def _settle(
+        self, ties: Ties, at: tuple, columns: np.ndarray, rows: np.ndarray, queries: np.ndarray
+    ) -> None:
+        """Narrow the ties `at` to float64's. `columns` lists their members, one tie after another.
 
-        A distance's last bit carries its row's relevance through the sort. Also gives the queries
-        that have ties, whose scores here are void.
+        Rounding moves the n-th nearest relevant distance no more than it moves any one, so in
+        float64 that distance is still a member's, and no other row has crossed it.
         """
-        queries = self.space.as_queries(rows)
-        distances = self.space.distances(queries, np.float64)
-        bits, (starts, stops) = distances.view(np.int64), self.relevant_columns(rows)
-        found, gaps = [], np.empty(len(rows))
+        sizes = ties.upto[at] - ties.before[at]
+        member = np.arange(sizes.max()) < sizes[:, None]
+        owner = np.nonzero(member)[0]
+        exact, hit = np.full(member.shape, np.inf), member.copy()
+        exact[member] = np.vecdot(queries[owner], self.space.exact_points(columns))
+        hit[member] = self.classes[columns] == self.task.classes[rows[owner]]
+        nth = (at[1] - ties.hits_before[at]).astype(int)
+        own = np.take_along_axis(np.sort(np.where(hit, exact, np.inf)), nth[:, None], 1)
+        tolerance = self.space.rounding(queries, np.float64)
+        nearer, farther = exact < own - tolerance, member & (exact > own + tolerance)
+        ties.before[at] += nearer.sum(axis=1)
+        ties.upto[at] -= farther.sum(axis=1)
+        ties.hits_before[at] += (nearer & hit).sum(axis=1)
+        ties.hits_upto[at] -= (farther & hit).sum(axis=1)
+
+    def untied(self, rows: np.ndarray, counts: np.ndarray, dtype: type) -> tuple[dict, np.ndarray]:
+        """`full`, for queries with too many relevant rows to look each one up.
+
+        Distances in float64 become integers of `dtype`, whose last bit carries the row's relevance
+        through the sort. Ties are not scored: they only put their query in doubt.
+        """
+        queries, far, n = self.space.as_queries(rows), np.iinfo(dtype).max - 1, len(self.gallery)
+        step = np.maximum(self.space.limit(queries) / far, self.space.rounding(queries, np.float64))
+        distances = self.space.distances(queries / np.where(step, step, 1), np.float64)
+        (starts, stops), found, close = self.relevant_columns(rows), [], []
         # A few queries at a time stay in cache, and with equal counts their ranks are a matrix.
-        edges = np.union1d(np.flatnonzero(np.diff(counts)) + 1, np.arange(0, len(rows), _CACHED))
+        edges = np.flatnonzero(np.diff(counts)) + 1
+        edges = np.union1d(edges, np.arange(0, len(rows), CACHED // n + 1))
         for part in map(slice, edges, [*edges[1:], None]):
-            bits[part] &= -2
-            for row, start, stop in zip(bits[part], starts[part], stops[part], strict=True):
+            keys: np.ndarray = distances[part].astype(dtype)
+            keys &= -2
+            for row, start, stop in zip(keys, starts[part], stops[part], strict=True):
                 row[start:stop] |= 1
-            self._strike_out(rows[part], values := distances[part])
-            values.sort()
-            with np.errstate(invalid="ignore"):  # between two infinities
-                gaps[part] = np.fmin.reduce(np.diff(values), axis=1)
-            places = np.flatnonzero((bits[part].astype(np.uint8) & 1).view(bool))
-            before = np.arange(len(values))[:, None] * values.shape[1] - 1.0
-            found.append(score_untied(places.reshape(len(values), -1) - before, self.metrics))
+            self._strike_out(rows[part], keys, far)
+            keys.sort()
+            flat = keys.ravel()
+            near = np.flatnonzero(np.diff(flat.view(f"u{flat.itemsize}")) <= 3)
+            close.append(near[flat[near] < far] + part.start * n)
+            places = np.flatnonzero((flat.astype(np.uint8) & 1).view(bool))
+            before = np.arange(len(keys))[:, None] * n - 1.0
+            found.append(score_untied(places.reshape(len(keys), -1) - before, self.metrics))
         scores = {name: np.concatenate([each[name] for each in found]) for name in found[0]}
-        return scores, gaps <= self.space.rounding(queries, np.float64)[:, 0]
+        return scores, in_doubt(*np.divmod(np.concatenate(close), n), counts, self.metrics)
 
     def nearest(self, rows: np.ndarray, counts: np.ndarray, barred: int) -> tuple[dict, np.ndarray]:
         """Rank only the first k, with FAISS. `barred` bounds the rows that a query must skip."""
@@ -99,8 +132,21 @@ class Ranker:
         relevant = np.sort(np.where(same, distances, np.inf))
         distances.sort()
         tolerance = self.space.rounding(queries, np.float32)
-        scores, doubtful = score_ranks(distances, relevant, counts, tolerance, self.metrics)
+        scores, doubtful = score_ties(Ties.of(distances, relevant, tolerance), counts, self.metrics)
         if k < len(self.gallery):
             last = distances[np.arange(len(rows)), cutoffs - 1]
             doubtful |= -closeness[:, -1] - last <= 2 * tolerance[:, 0]
         return scores, doubtful
+
+
+def _worth_settling(ties: Ties, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ties that put a query in doubt, where they are few and small."""
+    least, most = ties.extremes()
+    leeway = (most - least) / (2 * counts[:, None])
+    queries = np.flatnonzero(leeway.sum(axis=1) > NEGLIGIBLE / 2)
+    ascending = np.sort(leeway[queries])
+    harmless = ascending.cumsum(axis=1) <= NEGLIGIBLE / 2
+    chosen = leeway[queries] >= ascending.min(axis=1, where=~harmless, initial=1, keepdims=True)
+    small = (ties.upto - ties.before)[queries] <= _SMALL_TIE
+    query, place = np.nonzero(chosen & small & (chosen.sum(axis=1, keepdims=True) <= _FEW_TIES))
+    return queries[query], place

@@ -10,11 +10,15 @@ The arithmetic uses only what NumPy and torch spell alike, so that a GPU runs th
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-_NEGLIGIBLE = 1e-5
+from featstore.retrieval.space import blocks
+
+NEGLIGIBLE = 1e-5
+CACHED = 2**17  # distances that stay in a core's cache
 
 Array = Any
 
@@ -31,56 +35,98 @@ class Metrics:
         return sorted({1, *self.k})
 
 
-def _search_rows(ranked: Array, low: Array, high: Array) -> Array:
-    limits = np.stack([low, np.nextafter(high, np.inf)], axis=-1)
-    found = np.array([row.searchsorted(own) for row, own in zip(ranked, limits, strict=True)])
-    return np.moveaxis(found, -1, 0).astype(np.float64, order="C")
+def _count_rows(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Only what is no farther than the last relevant row is sorted: for good features, little."""
+    limits, n = np.stack([low, np.nextafter(high, np.inf)], axis=-1), values.shape[1]
+    farthest = high.max(axis=1, where=high < np.inf, initial=-np.inf, keepdims=True)
+    found = np.empty(limits.shape)
+    for part in blocks(len(values), CACHED // n + 1):
+        kept = np.flatnonzero(values[part] <= farthest[part])
+        near, ends = values[part].take(kept), kept.searchsorted(np.arange(len(low[part]) + 1) * n)
+        for query, (start, stop) in enumerate(pairwise(ends.tolist()), part.start):
+            (row := near[start:stop]).sort()
+            found[query] = row.searchsorted(limits[query])
+    return np.moveaxis(found, -1, 0).copy()
 
 
-def score_ranks(
-    distances: Array,
-    relevant: Array,
-    n_relevant: Array,
-    tolerance: Array,
-    metrics: Metrics,
-    *,
-    xp: Any = np,
-    count: Callable[[Array, Array, Array], Array] = _search_rows,
+@dataclass(frozen=True, eq=False)
+class Ties:
+    """For each query's relevant rows, nearest first, the ranks that each is tied across.
+
+    The arrays are (query, r). A tie covers the ranks after `before` and up to `upto`; the hits are
+    the relevant rows up to those two ranks.
+    """
+
+    present: Array
+    before: Array
+    upto: Array
+    hits_before: Array
+    hits_upto: Array
+    n_ranked: int
+
+    @classmethod
+    def of(
+        cls,
+        distances: Array,
+        relevant: Array,
+        tolerance: Array,
+        *,
+        xp: Any = np,
+        count: Callable[[Array, Array, Array], Array] = _count_rows,
+    ) -> "Ties":
+        """Place the relevant rows among the others.
+
+        Args:
+            distances: (query, m), in any order: all of the gallery, or its nearest m rows.
+            relevant: (query, r), ascending: the relevant ones among those, padded with infinity.
+            tolerance: (query, 1), of the same type.
+            xp: The arrays' library, NumPy or torch.
+            count: Of values (query, m), how many are below each `low` and how many at most each
+                `high`, both (query, r) float64.
+        """
+        present, low, high = xp.isfinite(relevant), relevant - tolerance, relevant + tolerance
+        before, upto = count(distances, low, high)
+        hits_upto = xp.ones_like(upto).cumsum(axis=1)
+        hits_before = hits_upto - 1
+        crowded = (relevant[:, 1:] <= high[:, :-1]) | (low[:, 1:] <= relevant[:, :-1])
+        if (some := (crowded & present[:, 1:]).any(axis=1)).any():
+            hits_before[some], hits_upto[some] = count(relevant[some], low[some], high[some])
+        for counts, padding in ((before, 0), (upto, 1), (hits_before, 0), (hits_upto, 1)):
+            counts[~present] = padding
+        return cls(present, before, upto, hits_before, hits_upto, distances.shape[1])
+
+    def extremes(self) -> tuple[Array, Array]:
+        """The least and the most that each row's precision could be, were its tie only rounding."""
+        hits = self.hits_upto - self.hits_before
+        least = (self.hits_before + 1) / (self.upto - hits + 1)
+        return least * self.present, self.hits_upto / (self.before + hits) * self.present
+
+
+def score_ties(
+    ties: Ties, n_relevant: Array, metrics: Metrics, *, rough: bool = False, xp: Any = np
 ) -> tuple[dict[str, Array], Array]:
     """Each metric as (query,), and whether ties made any of a query's values uncertain.
 
     Args:
-        distances: (query, m), ascending: all of the gallery, or its nearest m rows.
-        relevant: (query, r), ascending: the relevant ones among those, padded with infinity.
         n_relevant: (query,), the relevant rows in the whole gallery.
-        tolerance: (query, 1).
-        xp: The arrays' library, NumPy or torch.
-        count: Of values (query, m), how many are below each `low` and how many at most each `high`,
-            both (query, r) float64. One that needs no order frees `distances` from having any.
+        rough: The ties are float32's, and so mostly rounding. Full mAP then takes the middle of
+            what each allows, since a tie's end would be slightly low every time.
     """
-    present = xp.isfinite(relevant)
-    tolerance = xp.asarray(tolerance, dtype=relevant.dtype)
-    low, high = relevant - tolerance, relevant + tolerance
-    # Each relevant row's tie covers the ranks after `before` and up to `upto`.
-    before, upto = count(distances, low, high)
-    hits_before, hits_upto = count(relevant, low, high)
-    size, tied_hits = (upto - before).clip(min=1), hits_upto - hits_before
-    precision = hits_upto / upto * present
-    # Were the tie only rounding, the row's precision could be anywhere between these two.
-    leeway = (
-        hits_upto / (before + tied_hits) - (hits_before + 1) / (upto - tied_hits + 1)
-    ) * present
-    doubt = leeway.sum(axis=1) / n_relevant
+    present, before, upto, hits_before = ties.present, ties.before, ties.upto, ties.hits_before
+    size, tied_hits = upto - before, ties.hits_upto - hits_before
+    precision, (least, most) = ties.hits_upto / upto * present, ties.extremes()
+    leeway = most - least
+    doubt = leeway.sum(axis=1) / n_relevant / (2 if rough else 1)
     scores = {}
     if metrics.full_map:
-        scores["map"] = precision.sum(axis=1) / n_relevant
+        scores["map"] = (least + leeway / 2 if rough else precision).sum(axis=1) / n_relevant
 
-    harmonic = xp.asarray(_harmonic(distances.shape[1]), device=relevant.device)
+    harmonic = xp.asarray(_harmonic(ties.n_ranked), device=upto.device)
 
     def truncated(cutoff: Array, divisor: Array) -> Array:
         # Most rows are alone in their tie, and their precision is known already.
         found = precision * (upto <= cutoff[:, None])
-        at = xp.where((size > 1) & (before < cutoff[:, None]) & present)
+        at = xp.where((size > 1) & (before < cutoff[:, None]))
         query, ahead, tie = at[0], before[at], size[at]
         places = xp.minimum(cutoff[query] - ahead, tie)
         # At the tie's place t, a relevant row has hits_before + 1 + (t − 1) · share hits so far.
@@ -99,24 +145,7 @@ def score_ranks(
         doubt[(recall > 0) & (recall < 1)] = 1
         if k > 1:
             scores[f"map_at_{k}"] = truncated(xp.full_like(n_relevant, k), n_relevant.clip(max=k))
-    return scores, doubt > _NEGLIGIBLE
-
-
-def score_untied(ranks: np.ndarray, metrics: Metrics) -> dict[str, np.ndarray]:
-    """`score_ranks` without ties, from all relevant rows' ranks: (query, r), counted from 1."""
-    n_relevant = ranks.shape[1]
-    hits, inverse = np.arange(1.0, n_relevant + 1), 1 / ranks
-
-    def truncated(k: int) -> np.ndarray:
-        return np.vecdot(inverse[:, :k] * (ranks[:, :k] <= k), hits[:k]) / min(k, n_relevant)
-
-    scores = {"map": np.vecdot(inverse, hits) / n_relevant} if metrics.full_map else {}
-    scores["map_at_r"] = truncated(n_relevant)
-    for k in metrics.cutoffs:
-        scores[f"recall_at_{k}"] = (ranks[:, 0] <= k).astype(float)
-        if k > 1:
-            scores[f"map_at_{k}"] = truncated(k)
-    return scores
+    return scores, doubt > NEGLIGIBLE
 
 
 @lru_cache(1)

@@ -1,7 +1,7 @@
 """Exact retrieval scores for each query, in blocks of bounded size.
 
-Queries are ranked in float32. The few whose scores rounding could have moved are ranked again in
-float64, where anything still within rounding is a true tie.
+Queries are ranked in float32. Where rounding could have moved a score, the rows in doubt or the
+whole query are ranked again in float64, and anything still within rounding is a true tie.
 """
 
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def score_queries(
     def rank(scored: np.ndarray, method: Method, advance: Callable[[int], object]) -> np.ndarray:
         """Score these queries, and return those that the method leaves in doubt."""
         n_sorted = 0 if method is nearest else len(task.gallery)
-        size, workers = _blocking(0 if method is untied else depth, n_sorted)
+        size, workers = _blocking(0 if method in untied else depth, n_sorted)
 
         def one(block: slice) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
             return scored[block], *method(task.queries[scored[block]], n_relevant[scored[block]])
@@ -68,7 +68,8 @@ def score_queries(
                 advance(len(queries) - len(again[-1]))
         return np.concatenate(again)
 
-    nearest, untied = partial(ranker.nearest, barred=n_barred), ranker.untied
+    nearest = partial(ranker.nearest, barred=n_barred)
+    untied = [partial(ranker.untied, dtype=dtype) for dtype in (np.int32, np.int64)]
     quick, exact = (partial(ranker.full, dtype=dtype) for dtype in (np.float32, np.float64))
     with progress("Ranking", len(scored), "queries") as advance:
         if len(scored) * len(task.gallery) >= _WORTH_A_GPU and may_be_cuda(device):
@@ -81,15 +82,17 @@ def score_queries(
                 done = block.stop
             scored = scored[done:]
         many = (n_relevant[scored] > max(_MANY * len(task.gallery), 200)) & (not by_faiss)
-        for queries, method in (
+        for queries, methods in (
             (scored[many], untied),
-            (scored[~many], nearest if by_faiss else quick),
+            (scored[~many], [nearest if by_faiss else quick]),
         ):
-            pilot = np.arange(len(queries)) % (len(queries) // _PILOT + 1) == 0
-            doubtful, rest = rank(queries[pilot], method, advance), queries[~pilot]
-            if len(doubtful) <= pilot.sum() / 2:
-                rest = rank(rest, method, advance)
-            rank(np.concatenate([doubtful, rest]), exact, advance)
+            for method in methods:
+                pilot = np.arange(len(queries)) % (len(queries) // _PILOT + 1) == 0
+                doubtful, rest = rank(queries[pilot], method, advance), queries[~pilot]
+                if len(doubtful) <= pilot.sum() / 2:
+                    rest = rank(rest, method, advance)
+                queries = np.concatenate([doubtful, rest])
+            rank(queries, exact, advance)
     found = np.flatnonzero(n_relevant)
     keep(found, chance_levels(n_relevant[found], n_gallery[found]))
     return out

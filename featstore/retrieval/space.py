@@ -58,9 +58,13 @@ class Space:
         vectors = self._features[rows]
         return unit(vectors, rows) if self._cosine else np.asarray(vectors, np.float64)
 
-    def _as_points(self, rows: np.ndarray) -> np.ndarray:
-        centred = self._read(rows) - self._mean
-        return np.column_stack([centred, np.vecdot(centred, centred) / 2])
+    def exact_points(self, columns: np.ndarray | slice) -> np.ndarray:
+        """Some of `points`, in float64."""
+        vectors = self._read(self._gallery[columns])
+        points = np.empty((len(vectors), len(self._mean) + 1))
+        centred = np.subtract(vectors, self._mean, out=points[:, :-1])
+        points[:, -1] = np.vecdot(centred, centred) / 2
+        return points
 
     def _all_points(self, dtype: type) -> np.ndarray:
         """The gallery, in memory or, if it is large, in a mapped temporary file."""
@@ -76,8 +80,8 @@ class Space:
 
     def exact_blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """`points` in float64, a block at a time."""
-        for block in blocks(len(self._gallery), 2048):
-            yield block, self._as_points(self._gallery[block])
+        for block in blocks(len(self._gallery), 256):
+            yield block, self.exact_points(block)
 
     def as_queries(self, rows: np.ndarray) -> np.ndarray:
         """(n, feature + 1) float64, whose product with `points` is the distance."""
@@ -99,4 +103,10 @@ class Space:
     def rounding(self, queries: np.ndarray, dtype: type) -> np.ndarray:
         """How far apart two distances in `dtype` can be through rounding alone: (query, 1)."""
         reach = np.linalg.norm(queries[:, :-1], axis=1, keepdims=True) + self._radius
-        return 8 * reach * (np.finfo(dtype).eps * self._radius + np.finfo(np.float64).eps)
+        error = np.finfo(dtype).eps * self._radius + np.finfo(np.float64).eps
+        return (8 * reach * error).astype(dtype)
+
+    def limit(self, queries: np.ndarray) -> np.ndarray:
+        """A little more than the size of any distance: (query, 1)."""
+        lengths = np.linalg.norm(queries[:, :-1], axis=1, keepdims=True)
+        return 1.01 * self._radius * (lengths + queries[:, -1:] * self._radius / 2)
