@@ -20,7 +20,7 @@ QUICK = {"steps": 5, "dim": 4}
 def trainings(monkeypatch):
     """The widths trained by each call of the training loop."""
     calls, real = [], training.train
-    monkeypatch.setattr(training, "train", lambda *a: (calls.append(a[3]), real(*a))[1])
+    monkeypatch.setattr(training, "train", lambda *a: (calls.append(list(a[3])), real(*a))[1])
     return calls
 
 

@@ -14,8 +14,7 @@ from featstore.operations.head_scores import RELATED
 from featstore.operations.options import OneOrMore, as_ints, as_list
 from featstore.operations.probe import probed_labels
 from featstore.operations.saved_splits import split_name, split_rows
-from featstore.operations.scorer import Question, check_seed
-from featstore.operations.transfer import NotingScorer
+from featstore.operations.scorer import Question, Scorer, check_seed
 from featstore.retrieval.similarity import linear_cka
 from featstore.retrieval.task import Task
 from featstore.runtime.errors import FeatstoreError, counted, system_errors
@@ -62,7 +61,7 @@ def compare(
     check_seed(seed)
     named = as_list([store.label_name(name) for name in as_list(label)])
     split = split and split_name(store, split)
-    scorer = NotingScorer(store, as_list(model), as_ints("layer", layer), token, final_norm)
+    scorer = Scorer(store, as_list(model), as_ints("layer", layer), token, final_norm)
     comparison = Comparison(scorer, seed, max_rows)
     if (named or split) and len(comparison.pairing.models) < 2:
         raise FeatstoreError(
@@ -70,10 +69,7 @@ def compare(
             "Leave them out, or add a model with `featstore extract --model`."
         )
     tasks = comparison.tasks(named, split)
-    if tasks:
-        scorer.announce(tasks)
-    else:
-        scorer.announce_gaps()
+    scorer.announce(tasks)
     records = comparison.similarity()
     for question, task in tasks.items():
         records += comparison.raw(question, task)
@@ -88,7 +84,7 @@ def sample_rows(usable: np.ndarray, most: int | None, seed: int) -> np.ndarray:
 class Comparison:
     """The parts of `compare`. Each is saved in the store, under a topic."""
 
-    def __init__(self, scorer: NotingScorer, seed: int, max_rows: int | None) -> None:
+    def __init__(self, scorer: Scorer, seed: int, max_rows: int | None) -> None:
         self.scorer, self.seed, self.pairing = scorer, seed, Pairing(scorer)
         if max_rows is not None and min(as_ints("max_rows", max_rows)) < 3:
             raise FeatstoreError(f"--max-rows must be at least 3; got {max_rows}.")

@@ -115,8 +115,7 @@ def evaluate(
         )
         for name in as_list(label)
     ]
-    scorer = NotingScorer(store, models, layers, token or "cls", final_norm)
-    scorer.device = device
+    scorer = NotingScorer(store, models, layers, token or "cls", final_norm, device)
     head = use.probe.settings.get("head") if use else None
 
     def task(question: Question, *, final: bool) -> Task:
@@ -167,7 +166,7 @@ def _through(
         spaces = [probe, None] if use.lender else [probe]
         return [r for each in spaces for r in scorer.score(use.slot, question, task, each)]
     scorer.is_spectrum = False
-    scorer.announce_gaps()
+    scorer.announce({})
     values = targets(scorer.store, question.label, probe.settings["head"])[rows]
     arguments = scorer, use.slot, question, probe, rows
     return head_records(*arguments, lambda: probe.tried(scorer.plane(use.slot), rows, values))

@@ -79,11 +79,20 @@ class Experiment:
         scores = (self.scorer.score(slot, self.question, self.task, each) for each in probes)
         return [record for records in scores for record in records]
 
-    def must_train(self, saved: set[str]) -> bool:
-        return any(self._lacking(slot, saved) for slot in self.slots)
+    @property
+    def trains_plainly(self) -> bool:
+        """Whether a plane takes one training run, so that several can go on together."""
+        return not self.recipe.tuned and self.control != "random"
 
-    def _lacking(self, slot: Slot, saved: set[str]) -> tuple[int, ...]:
-        return tuple(d for d, name in self.ids(slot).items() if f"{name}.safetensors" not in saved)
+    def must_train(self, saved: set[str]) -> bool:
+        return any(self.lacking(slot, saved) for slot in self.slots)
+
+    def lacking(self, slot: Slot, saved: set[str]) -> tuple[int, ...]:
+        """The widths whose probes are not among these files."""
+        return tuple(dim for dim, name in self.files(slot).items() if name not in saved)
+
+    def files(self, slot: Slot) -> dict[int, str]:
+        return {dim: f"{name}.safetensors" for dim, name in self.ids(slot).items()}
 
     def ids(self, slot: Slot) -> dict[int, str]:
         inputs = self.scorer.inputs(slot, self.question)
@@ -107,17 +116,17 @@ class Experiment:
 
     def probes(self, slot: Slot, advance: Advance) -> list[Probe]:
         """The probe for each width: loaded if it is saved, else trained and saved."""
-        saved, ids = self.scorer.store.saved, self.ids(slot)
-        found = {dim: Probe.decode(saved.read(f"{ids[dim]}.safetensors")) for dim in self.dims}
+        saved = self.scorer.store.saved
+        found = {dim: Probe.decode(saved.read(name)) for dim, name in self.files(slot).items()}
         if missing := [dim for dim in self.dims if found[dim] is None]:
-            found |= self._save(slot, missing, self._train([slot], missing, advance)[0])
+            found |= self.save(slot, missing, self.trainer([slot], missing)(advance)[0])
         else:
             advance(self.steps)
         return list(filter(None, found.values()))
 
     def train_together(self) -> None:
         """On a GPU, train and save at once the missing probes of as many planes as it holds."""
-        if self.recipe.tuned or self.control == "random":
+        if not self.trains_plainly:
             return
         with collector_paused():
             from featstore.probes.feed import planes_that_fit
@@ -126,17 +135,17 @@ class Experiment:
         store, device = self.scorer.store, choose_device(self.scorer.device)
         saved, alike = set(store.saved.names()), defaultdict(list)
         for slot in self.slots:
-            if dims := self._lacking(slot, saved):
+            if dims := self.lacking(slot, saved):
                 alike[store.manifest.token(slot).width, dims].append(slot)
         for (width, dims), slots in alike.items():
             if (most := planes_that_fit(len(self.train), width, device)) < 2:
                 continue
             with progress("Training", self.steps * len(slots), "steps") as advance:
                 for group in batched(slots, most):
-                    for slot, heads in zip(group, self._train(group, dims, advance), strict=True):
-                        self._save(slot, dims, heads)
+                    for slot, heads in zip(group, self.trainer(group, dims)(advance), strict=True):
+                        self.save(slot, dims, heads)
 
-    def _save(self, slot: Slot, dims: Sequence[int], heads: list[Trained]) -> dict[int, Probe]:
+    def save(self, slot: Slot, dims: Sequence[int], heads: list[Trained]) -> dict[int, Probe]:
         scorer, ids, made = self.scorer, self.ids(slot), {}
         inputs, norm = scorer.inputs(slot, self.question), scorer.norms[slot.model]
         for dim, head in zip(dims, heads, strict=True):
@@ -147,15 +156,18 @@ class Experiment:
             scorer.store.saved.write(f"{new.id}.safetensors", new.encode())
         return made
 
-    def _train(
-        self, slots: list[Slot], dims: Sequence[int], advance: Advance
-    ) -> list[list[Trained]]:
-        """A probe for each of `slots` and `dims`. Only the study's recipe takes several slots."""
+    def trainer(
+        self, slots: list[Slot], dims: Sequence[int]
+    ) -> Callable[[Advance], list[list[Trained]]]:
+        """Training a probe for each of `slots` and `dims`, with its planes open and checked.
+
+        Only if it `trains_plainly` can it take several slots, or be called in another thread.
+        """
         scorer, seed = self.scorer, self.question.seed or 0
         if self.control == "random":
             shapes = [(dim, scorer.plane(slots[0]).shape[1]) for dim in dims]
             weights = (np.random.default_rng(seed).standard_normal(s, np.float32) for s in shapes)
-            return [[Trained(weight, np.empty(0, np.float32)) for weight in weights]]
+            return lambda _: [[Trained(weight, np.empty(0, np.float32)) for weight in weights]]
         with collector_paused():
             from featstore.probes.training import train
             from featstore.probes.tuning import tune
@@ -165,13 +177,17 @@ class Experiment:
         classes = self.task.classes[self.train]
         if self.control == "shuffled":
             classes = np.random.default_rng(seed).permutation(classes)
-        arguments = dims, self.recipe, seed, choose_device(scorer.device), advance
-        for plane in maps:
-            expect_random_reads(plane, True)
-        if self.recipe.tuned:
-            heads = [tune(planes[0], self.train, classes, self.validation(), *arguments)]
-        else:
-            heads = train(planes, self.train, classes, *arguments)
-        for plane in maps:
-            expect_random_reads(plane, False)
-        return heads
+
+        def run(advance: Advance) -> list[list[Trained]]:
+            arguments = dims, self.recipe, seed, choose_device(scorer.device), advance
+            for plane in maps:
+                expect_random_reads(plane, True)
+            if self.recipe.tuned:
+                heads = [tune(planes[0], self.train, classes, self.validation(), *arguments)]
+            else:
+                heads = train(planes, self.train, classes, *arguments)
+            for plane in maps:
+                expect_random_reads(plane, False)
+            return heads
+
+        return run

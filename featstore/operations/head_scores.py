@@ -8,7 +8,6 @@ import pandas as pd
 
 from featstore.labels.text import NUMBER, all_match, as_numbers, as_text
 from featstore.operations.scorer import Question, Scorer
-from featstore.operations.transfer import NotingScorer
 from featstore.probes.head import Head, Outcome
 from featstore.probes.splits import split_units
 from featstore.retrieval.intervals import interval
@@ -47,7 +46,7 @@ def resampled(scorer: Scorer, question: Question, rows: np.ndarray) -> list[np.n
 
 
 def head_records(
-    scorer: NotingScorer,
+    scorer: Scorer,
     slot: Slot,
     question: Question,
     head: Head,

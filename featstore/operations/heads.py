@@ -12,8 +12,7 @@ from featstore.operations.head_scores import head_records, targets
 from featstore.operations.options import OneOrMore, as_ints, as_list, check_choice
 from featstore.operations.probe import probed_labels
 from featstore.operations.saved_splits import split_again, split_name, split_rows
-from featstore.operations.scorer import Question, check_seed
-from featstore.operations.transfer import NotingScorer
+from featstore.operations.scorer import Question, Scorer, check_seed
 from featstore.probes.fitting import STRENGTHS, fit_linear
 from featstore.probes.head import Head, Outcome
 from featstore.probes.splits import Sides
@@ -54,11 +53,11 @@ def probe_heads(
         label = "lam"
     splits = as_list([split_name(store, name) for name in as_list(split)]) or ["rows"]
     questions = [Question(name, s, seed) for name in probed_labels(store, label) for s in splits]
-    scorer = NotingScorer(store, as_list(model), as_ints("layer", layer), token, final_norm)
+    scorer = Scorer(store, as_list(model), as_ints("layer", layer), token, final_norm)
     scorer.is_spectrum = False  # a head has no gallery to give the originals to
     for final in (False, True):  # every question is checked before any split is saved
         problems = [_Problem.of(scorer, q, head, strengths, final=final) for q in questions]
-    scorer.announce_gaps()
+    scorer.announce({})
     jobs = [
         (kind, problem if kind == head else problem.sampled())
         for problem in problems
@@ -105,7 +104,7 @@ def _wants_weaker(validation: list[dict[str, float]]) -> bool:
 class _Problem:
     """A label on a split, as a head sees it."""
 
-    scorer: NotingScorer
+    scorer: Scorer
     question: Question
     values: pd.Series
     train: np.ndarray
@@ -119,7 +118,7 @@ class _Problem:
     @classmethod
     def of(
         cls,
-        scorer: NotingScorer,
+        scorer: Scorer,
         question: Question,
         head: str,
         strengths: list[float],

@@ -93,7 +93,7 @@ def probe(
     ]
     planes = as_list(model), as_ints("layer", layer), token, final_norm
     plan = partial(_plan, planes, questions, dims or [256], settings, control)
-    jobs = plan(store)
+    jobs = plan(store, device)
     found = sweep(store, jobs, plan, device, scheduler)
     models = as_list([slot.model for slot in jobs[0].slots])
     records = [record for records in found for record in records]
@@ -107,8 +107,9 @@ def _plan(
     recipe: Recipe,
     control: str | None,
     store: Store,
+    device: str | None,
 ) -> list[Experiment]:
-    scorer = Scorer(store, *planes)
+    scorer = Scorer(store, *planes, device)
     for final in (False, True):  # every question is checked before any split is saved
         planned = [Experiment.of(scorer, each, dims, recipe, final=final) for each in questions]
     scorer.announce({each.question: each.task for each in planned})

@@ -52,15 +52,21 @@ def check_seed(seed: int) -> None:
 
 
 class Scorer:
-    """Scores the chosen planes of a store, on the rows that they all have."""
+    """Scores the chosen planes of a store, on the rows that they all have.
 
-    device: str | None = None
-    """Where probes train and large tasks are ranked. None is the best present."""
+    Probes train, and large tasks are ranked, on `device`. None is the best present.
+    """
 
     def __init__(
-        self, store: Store, models: list[str], layers: list[int], token: str, final_norm: bool
+        self,
+        store: Store,
+        models: list[str],
+        layers: list[int],
+        token: str,
+        final_norm: bool,
+        device: str | None = None,
     ) -> None:
-        self.store, self.final_norm = store, final_norm
+        self.store, self.final_norm, self.device = store, final_norm, device
         if not models:
             models = [name for name in store.models if store.done(name).any()]
             if not models:
@@ -91,7 +97,7 @@ class Scorer:
             count_matches(Task(self.files, task.queries, task.gallery))[0]
             for task in tasks.values()
         )
-        if twins := max(map(np.count_nonzero, copied)):
+        if twins := max(map(np.count_nonzero, copied), default=0):
             notice(
                 f"{twins:,} of the queries have an exact copy of their image in the gallery, "
                 "which makes retrieval easier."

@@ -1,13 +1,14 @@
 """Running several experiments a layer at a time, so that each layer is read from disk once."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from featstore.operations.experiment import Advance, Experiment
 from featstore.operations.scorer import Scorer
+from featstore.operations.side_by_side import groups, train_side_by_side
 from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.files import digest_json
@@ -40,7 +41,7 @@ class Job(Protocol):
 def sweep(
     store: Store,
     jobs: Sequence[Job],
-    plan: Callable[[Store], Sequence[Job]],
+    plan: Callable[[Store, str | None], Sequence[Job]],
     device: str | None,
     scheduler: str | None,
 ) -> list[Records]:
@@ -52,38 +53,48 @@ def sweep(
         # Counting GPUs imports torch, which saved probes do not need.
         training = [job for job in jobs if job.must_train(saved)]
         spread = workers.is_remote or (training and workers.count > 1)
-        for job in [] if spread else jobs:
-            job.scorer.device = device
-            if job in training and isinstance(job, Experiment):
-                job.train_together()
+        experiments = [] if spread else [job for job in training if isinstance(job, Experiment)]
+        for each in experiments:
+            each.train_together()
         with progress("Probing", sum(steps.values()), "steps") as advance:
             if spread:
                 task = partial(_elsewhere, store.path, _state(store), pickle.dumps(plan))
                 for slot, found[slot] in workers.map(task, slots):
                     advance(steps[slot])
-            else:
-                found = {slot: _at(slot, jobs, advance) for slot in slots}
+            for group in [] if spread else groups(store, slots):
+                counted = train_side_by_side(experiments, group, advance)
+                found |= {slot: _at(slot, jobs, advance, counted) for slot in group}
     return [[r for slot in job.slots for r in found[slot][n]] for n, job in enumerate(jobs)]
 
 
-def _at(slot: Slot, jobs: Sequence[Job], advance: Advance) -> list[Records]:
-    return [job.records(slot, advance) if slot in job.slots else [] for job in jobs]
+def _at(
+    slot: Slot, jobs: Sequence[Job], advance: Advance, counted: Container[object] = ()
+) -> list[Records]:
+    """Each job's records. The `counted` pairs of job and plane have advanced the bar already."""
+    return [
+        job.records(slot, _silent if (job, slot) in counted else advance)
+        if slot in job.slots
+        else []
+        for job in jobs
+    ]
+
+
+def _silent(steps: int) -> None:
+    pass
 
 
 def _elsewhere(path: Path, state: str, plan: bytes, slot: Slot, worker: Worker) -> list[Records]:
-    for job in (jobs := worker.load(_planned, path, state, plan)):
-        job.scorer.device = worker.device
-    return _at(slot, jobs, lambda steps: None)
+    return _at(slot, worker.load(_planned, path, state, plan, worker.device), _silent)
 
 
-def _planned(path: Path, state: str, plan: bytes) -> Sequence[Job]:
+def _planned(path: Path, state: str, plan: bytes, device: str | None) -> Sequence[Job]:
     if _state(store := Store(path)) != state:
         raise FeatstoreError(
             f"A worker sees other features, labels or results in {path}. Let `featstore extract` "
             "finish first. For an HDF5 or read-only store, give every worker the same shared "
             "FEATSTORE_CACHE."
         )
-    return pickle.loads(plan)(store)
+    return pickle.loads(plan)(store, device)
 
 
 def _state(store: Store) -> str:

@@ -26,9 +26,6 @@ class NotingScorer(Scorer):
     lender: str | None = None
     seen: np.ndarray = np.empty(0, int)
 
-    def announce_gaps(self) -> None:
-        self.announce({Question(""): Task(self.files, *np.empty((2, 0), int))})
-
     def leave_out(self, rows: np.ndarray, use: "Use[P]", *, final: bool = True) -> np.ndarray:
         """The mask `rows`, less the images that a borrowed probe was trained on."""
         self.lender, self.seen = use.lender, np.flatnonzero(rows & use.seen & self.usable)

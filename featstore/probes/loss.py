@@ -4,6 +4,8 @@ Both take logits (plane, N, N) for the pairs of a batch, overwrite them, and ret
 loss and a symmetric gradient with respect to the logits. A row is never paired with itself.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,9 +23,11 @@ def positive_pairs(classes: np.ndarray) -> Tensor:
 
 def _focal_term(wrongness: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     """Σ σ(x)^γ · softplus(x) along the last axis, and its derivative in each x."""
-    p = wrongness.sigmoid()
-    # softplus(x) is −log σ(−x), or x where that underflows. torch's own is ten times slower.
-    surprise = wrongness.neg().sigmoid_().clamp_(min=1e-30).log_().neg_().clamp_(min=wrongness)
+    # One exponential serves both: torch's softplus is ten times slower, and exp twice exp2.
+    odds = (wrongness * math.log2(math.e)).clamp_(max=100).exp2_()
+    whole = odds + 1
+    p = odds.div_(whole)
+    surprise = whole.log_().clamp_(min=wrongness)  # softplus(x), which is x past the clamp above
     terms = surprise.mul_(p if gamma == 1 else p**gamma)
     total = terms.sum(-1)
     # σ^γ · (γ(1 − σ) · softplus + σ), which for γ = 1 is a step from the terms towards σ.

@@ -48,7 +48,7 @@ def loss_and_gradients(
         half_d_z = stacked(d_logits, scaled.mT)
         radial = (half_d_z * z).sum(dim=-1, keepdim=True)
         d_outputs.append(half_d_z.addcmul_(z, radial, value=-1).mul_(2 / length))
-        d_bias = d_logits.sum((1, 2)) if recipe.loss == "focal" else torch.zeros_like(bias)
+        d_bias = d_logits.sum(2).sum(1) if recipe.loss == "focal" else torch.zeros_like(bias)
         d_scalars.append(torch.stack([radial.sum((1, 2)), d_bias], -1))
         losses.append(loss)
     d_weight = stacked(torch.cat(d_outputs, -1).mT, x.mT)
@@ -113,7 +113,7 @@ def checkpoints(
     batches = square_batches(classes, recipe.classes_per_batch, recipe.rows_per_class, seed)
     losses = torch.empty(len(planes), len(dims), steps, device=device)
     for start, stop in pairwise([0, *stops]):
-        with torch.no_grad(), true_float32():
+        with torch.inference_mode(), true_float32():
             for step, batch in enumerate(islice(batches, stop - start), start):
                 [pairs] = upload([positive_pairs(classes[batch])], device)
                 losses[..., step], *gradients = loss_and_gradients(

@@ -8,7 +8,7 @@ from featstore.operations.compare import Comparison, saved_comparisons
 from featstore.operations.embed import load_head
 from featstore.operations.layer_map import layer_map
 from featstore.operations.options import as_list
-from featstore.operations.transfer import NotingScorer
+from featstore.operations.scorer import Scorer
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.progress import notice
 from featstore.runtime.tables import scored_by
@@ -121,7 +121,7 @@ def _token(store: Store) -> tuple[str, list[str]]:
 
 def _compared(store: Store) -> Iterator[Exhibit]:
     token, models = _token(store)
-    scorer = NotingScorer(store, models, [], token, False)
+    scorer = Scorer(store, models, [], token, False)
     comparison = Comparison(scorer, 42, MAX_ROWS)
 
     def covers(table: pd.DataFrame) -> bool:

@@ -50,15 +50,17 @@ class Part:
 class Planner:
     """Builds each analysis's `Part`. Splits are saved only if `final`."""
 
-    def __init__(self, store: Store, scope: Scope, *, final: bool) -> None:
-        self.store, self.scope, self.final = store, scope, final
+    def __init__(self, store: Store, scope: Scope, device: str | None, *, final: bool) -> None:
+        self.store, self.scope, self.device, self.final = store, scope, device, final
         self.dims, self.seeds = sorted(as_dims(scope.dim) or DIMS), as_seeds(scope.seed)
         self.recipe = as_recipe(scope.recipe, {"steps": scope.steps})
         if not 1 <= scope.k <= MOST_K:
             raise FeatstoreError(f"k must be from 1 to {MOST_K:,}; got {scope.k}.")
         Question("", sample=scope.sample)
         self.layers = as_ints("layer", scope.layer)
-        self.scorer = Scorer(store, as_list(scope.model), self.layers, "cls", scope.final_norm)
+        self.scorer = Scorer(
+            store, as_list(scope.model), self.layers, "cls", scope.final_norm, device
+        )
         self.labels = probed_labels(store, scope.label) if scope.label else None
         self._experiments: dict[tuple[Scorer, Question], Experiment] = {}
         self._part = Part()
@@ -141,7 +143,7 @@ class Planner:
                 )
             if having:
                 norm = self.scope.final_norm and token != "gram"
-                scorer = Scorer(self.store, having, self.layers, token, norm)
+                scorer = Scorer(self.store, having, self.layers, token, norm, self.device)
                 others += self._probes(self._own(), self.dims[-1:], scorer)
         yield from [*self._widest(self._own()), *others] if others else []
 

@@ -128,7 +128,7 @@ def _models(store: Store) -> list[dict[str, Any]]:
 def _missing(store: Store, analyses: list[str]) -> dict[str, str]:
     """Why each of these analyses has no figure."""
     try:
-        planner = Planner(store, Scope(), final=False)
+        planner = Planner(store, Scope(), None, final=False)
     except FeatstoreError as error:
         return {SECTIONS[name]: str(error) for name in analyses}
     parts = {name: planner.part(name) for name in analyses}

@@ -80,9 +80,11 @@ def study(
     )
 
 
-def plan(store: Store, scope: Scope, names: list[str], *, final: bool) -> dict[str, Part]:
+def plan(
+    store: Store, scope: Scope, names: list[str], device: str | None = None, *, final: bool
+) -> dict[str, Part]:
     """Each analysis's jobs. It is an error if there are none at all."""
-    planner = Planner(store, scope, final=final)
+    planner = Planner(store, scope, device, final=final)
     parts = {name: planner.part(name) for name in names}
     if not (jobs := _jobs(parts)):
         reasons = dict.fromkeys(reason for part in parts.values() for reason in part.left_out)
@@ -97,7 +99,7 @@ def run(
 ) -> tuple[dict[str, Part], dict[str, pd.DataFrame]]:
     """Each analysis's plan, and its records."""
     check_device(device, scheduler)
-    parts = plan(store, scope, names, final=True)
+    parts = plan(store, scope, names, device, final=True)
     found = iter(sweep(store, _jobs(parts), partial(_replan, scope, names), device, scheduler))
     return parts, {
         name: as_table([record for _ in part.jobs for record in next(found)])
@@ -109,8 +111,8 @@ def _jobs(parts: dict[str, Part]) -> list[StudyJob]:
     return [job for part in parts.values() for job in part.jobs]
 
 
-def _replan(scope: Scope, names: list[str], store: Store) -> list[StudyJob]:
-    return _jobs(plan(store, scope, names, final=True))
+def _replan(scope: Scope, names: list[str], store: Store, device: str | None) -> list[StudyJob]:
+    return _jobs(plan(store, scope, names, device, final=True))
 
 
 def _status(part: Part, dry_run: bool) -> str:
