@@ -1,6 +1,7 @@
 """Time, private memory and disk reads of each command, on synthetic stores of growing size.
 
 Linux only. The largest store takes 28 GB of disk; give it more layers than fit in memory.
+With --images it times `generate` and `extract` instead, each twice, in up to 20 GB.
 """
 
 import argparse
@@ -10,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from measuring import FEATSTORE, watched
+
+from tiny import put, save_tiny  # isort: skip
 
 import featstore
 
@@ -31,6 +34,10 @@ COMMANDS = [
     f"study one.zarr --label style --only curves --only errors --dim 256 --steps 500 {SAMPLE}",
     "report one.zarr report",
 ]
+IMAGE_COMMANDS = [
+    *["generate grid contents styles grid"] * 2,
+    *["extract grid s.zarr --model m=./model"] * 2,
+]
 
 
 def make(folder, n_rows, n_layers):
@@ -50,16 +57,28 @@ def make(folder, n_rows, n_layers):
     featstore.import_features(layers, folder / "s.zarr", labels=folder / "labels.parquet")
 
 
+def make_pools(folder, n_rows):
+    """A square grid's inputs, and a model of two 768-wide layers that costs little to run."""
+    for number in range(round(n_rows**0.5)):
+        put(folder / "contents" / f"c{number}.png", 2 * number)
+        put(folder / "styles" / f"s{number}.png", 2 * number + 1)
+    save_tiny(folder / "model", embed_dim=WIDTH, depth=2, patch_size=32, mlp_ratio=0.01)
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rows", type=int, action="append", help="repeatable")
 parser.add_argument("--layers", type=int, default=9)
 parser.add_argument("--only", action="append", help="commands that start so; repeatable")
+parser.add_argument("--images", action="store_true")
 options = parser.parse_args()
 for n_rows in options.rows or [10_000, 100_000, 1_000_000]:
-    print(f"{n_rows:,} rows; s.zarr holds {options.layers * n_rows * WIDTH * 4 / 1e9:.1f} GB")
+    print(f"{n_rows:,} rows; a layer holds {n_rows * WIDTH * 4 / 1e9:.2f} GB")
     with tempfile.TemporaryDirectory() as name:
-        make(Path(name), n_rows, options.layers)
-        for command in COMMANDS:
+        if options.images:
+            make_pools(Path(name), n_rows)
+        else:
+            make(Path(name), n_rows, options.layers)
+        for command in IMAGE_COMMANDS if options.images else COMMANDS:
             if command.startswith(("import", *(options.only or [""]))):
                 seconds, private, read = watched(*FEATSTORE, *command.split(), cwd=name)
                 print(
