@@ -208,3 +208,21 @@ def test_a_model_without_cls_offers_its_patches(tmp_path):
     with pytest.raises(FeatstoreError, match="no CLS token"):
         extractor.check(["cls"], [1])
     assert_close(run(extractor, ["patch_mean"])["patch_mean"], tiny_layers(model).mean(2))
+
+
+@pytest.mark.parametrize("architecture", ["vit_tiny_patch16_224", "vit_small_patch16_dinov3_qkvb"])
+def test_bfloat16_patches_keep_the_bound_on_any_cpu(tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr("featstore.extraction.extractor.fast_dtype", lambda _: torch.bfloat16)
+    monkeypatch.setattr("featstore.runtime.products.has_onednn", lambda _: False)
+    exact = tiny_layers(save_tiny(tmp_path / "m", architecture))[:, :, 0].numpy()
+    found = run(load(tmp_path / "m"), precision="mixed")["cls"]
+    assert 2e-4 < error_over_spread(found, exact).max() < 0.025
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("activation", ["gelu", "quick_gelu", "gelu_tanh"])
+def test_float32_matches_timm_with_and_without_onednn(tmp_path, monkeypatch, onednn, activation):
+    monkeypatch.setattr("featstore.runtime.products.has_onednn", lambda _: onednn)
+    model = save_tiny(tmp_path / "m", act_layer=activation)
+    assert_close(run(load(tmp_path / "m"))["cls"], tiny_layers(model)[:, :, 0])
