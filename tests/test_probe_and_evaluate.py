@@ -1,5 +1,6 @@
 """`probe` and `evaluate` on a store: sweeps, saved results and staleness."""
 
+import json
 import shutil
 import subprocess
 
@@ -12,6 +13,7 @@ from tiny import class_folders, put
 import featstore
 from featstore import FeatstoreError
 from featstore.probes import training
+from featstore.runtime.files import digest_json
 
 QUICK = {"steps": 5, "dim": 4}
 
@@ -261,3 +263,17 @@ def test_likely_slips_are_pointed_out(grid, capsys):
     assert "No row has style = 'S1'" in said
     assert "--split content keeps each on one side" in said
     assert len(grid.rows(lam=0.7 - 0.2)) == 140
+
+
+def test_map_at_k_saved_without_the_ranking_stamp_is_stale(grid):
+    wanted = featstore.evaluate(grid, "style", layer=1, k=5)
+    featstore.evaluate(grid, "content", layer=1)
+    for name in grid.saved.names():
+        old = grid.saved.score(name)
+        del old["ranking"]
+        if "map_at_5" in old["records"][0]:
+            old["records"][0]["map_at_5"] = 1.08
+        grid.saved.write(name, json.dumps(old | {"checksum": digest_json(old)}).encode())
+    assert grid.results()["label"].tolist() == ["content"]
+    pd.testing.assert_frame_equal(featstore.evaluate(grid, "style", layer=1, k=5), wanted)
+    assert grid.results(stale=True)["stale"].tolist() == [False, False]

@@ -12,7 +12,7 @@ from sklearn.metrics import average_precision_score
 from featstore import FeatstoreError
 from featstore.retrieval import space
 from featstore.retrieval.ranker import Ranker
-from featstore.retrieval.ranks import Metrics
+from featstore.retrieval.ranks import Metrics, Ties
 from featstore.retrieval.scoring import score_queries
 from featstore.retrieval.task import Task, count_matches
 from featstore.retrieval.untied import in_doubt, score_untied
@@ -199,3 +199,26 @@ def test_no_order_of_ties_that_leave_no_doubt_moves_a_score(seed):
     worst, best = (score_untied(np.flatnonzero(each)[None] + 1.0, metrics) for each in orders)
     doubtful = in_doubt(np.zeros_like(tied), tied, relevant.sum(keepdims=True), metrics)
     assert doubtful[0] or max(abs(best[name] - worst[name]) for name in best) <= 1e-5
+
+
+@pytest.mark.parametrize("full_map", [True, False])
+@pytest.mark.parametrize(("n_classes", "noise"), [(10, 0.02), (10, 1e-7), (2, 1e-7)])
+def test_tight_separate_classes_score_one(n_classes, noise, full_map):
+    random, classes = np.random.default_rng(0), np.arange(600) % n_classes
+    features = random.normal(size=(n_classes, 64))[classes] + noise * random.normal(size=(600, 64))
+    scores = everything(features.astype(np.float32), classes, k=[2, 10], full_map=full_map)
+    for name in scores.keys() - {"chance", "chance_map"}:
+        np.testing.assert_allclose(scores[name], 1, rtol=0, atol=1e-9, err_msg=name)
+
+
+@given(st.integers(0, 10_000))
+def test_ties_never_overlap(seed):
+    random = np.random.default_rng(seed)
+    distances, hit = random.integers(0, 40, (3, 25)).astype(float), random.random((3, 25)) < 0.4
+    ties = Ties.of(distances, np.sort(np.where(hit, distances, np.inf)), np.ones((3, 1)))
+    for query, present in enumerate(ties.present):
+        counts = (ties.before, ties.upto, ties.hits_before, ties.hits_upto)
+        found = np.unique(np.column_stack([each[query, present] for each in counts]), axis=0)
+        assert (found[1:, 0] >= found[:-1, 1]).all()
+        hits = np.cumulative_sum(hit[query, distances[query].argsort()], include_initial=True)
+        np.testing.assert_array_equal(hits[found[:, :2].astype(int)], found[:, 2:])

@@ -22,6 +22,7 @@ from featstore.runtime.progress import notice
 from featstore.store.final_norm import Mapped
 from featstore.store.format import DIGEST, Slot
 from featstore.store.reader import Store
+from featstore.store.results import is_sound
 
 _OF_PROBE = ("n_train", "steps", "recipe", "control", "conditioning", "stopped_at")
 
@@ -262,6 +263,7 @@ class Scorer:
         id_ = probe.id if probe else None
         name, inputs = self.file(kind, slot, question, task, id_, trained_on, labels)
         context, found = self._context(slot, question, task, probe), saved.score(name)
+        found = found if found and is_sound(found) else None
         if not found or not all(context.keys() <= record.keys() for record in found["records"]):
             naming = {key: context[key] for key in list(context)[:7]}
             records = [naming | record | context for record in compute()]

@@ -3,6 +3,7 @@
 A training step is many small operations, which spread over cores far worse than whole runs do.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from itertools import product
@@ -53,10 +54,11 @@ def train_side_by_side(
             runs[each, slot] = dims
             taken |= set(each.files(slot).values())
     order = list(runs.items())
-    whole = len(order) - len(order) % min(cores, _MOST_RUNS)
+    most = cores // math.ceil(cores / _MOST_RUNS)
+    whole = len(order) - len(order) % most
     try:
         for wave in filter(None, [order[:whole], order[whole:]]):
-            threads = min(cores, _MOST_RUNS, len(wave))
+            threads = min(most, len(wave))
             torch.set_num_threads(cores // threads)  # threads started from here on take this
             _train(dict(wave), threads, advance)
     finally:

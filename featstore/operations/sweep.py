@@ -61,9 +61,10 @@ def sweep(
                 task = partial(_elsewhere, store.path, _state(store), pickle.dumps(plan))
                 for slot, found[slot] in workers.map(task, slots):
                     advance(steps[slot])
-            for group in [] if spread else groups(store, slots):
-                counted = train_side_by_side(experiments, group, advance)
-                found |= {slot: _at(slot, jobs, advance, counted) for slot in group}
+            else:
+                for group in groups(store, slots):
+                    counted = train_side_by_side(experiments, group, advance)
+                    found |= {slot: _at(slot, jobs, advance, counted) for slot in group}
     return [[r for slot in job.slots for r in found[slot][n]] for n, job in enumerate(jobs)]
 
 

@@ -55,12 +55,13 @@ class Ranker:
         for query, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
             relevant[query, : stop - start] = distances[query, start:stop]
         relevant.sort()
-        tolerance = self.space.rounding(queries, dtype)
-        ties, rough = Ties.of(distances, relevant, tolerance), dtype is np.float32
+        ties = Ties.of(distances, relevant, self.space.rounding(queries, dtype))
+        rough = dtype is np.float32
         if rough and len((at := _worth_settling(ties, counts))[0]):
-            low, high = (relevant[at] + sign * tolerance[at[0], 0] for sign in (-1, 1))
-            rivals = zip(map(distances.__getitem__, at[0]), low, high, strict=True)
-            columns = [np.flatnonzero((row >= a) & (row <= b)) for row, a, b in rivals]
+            rivals = zip(
+                map(distances.__getitem__, at[0]), ties.low[at], ties.high[at], strict=True
+            )
+            columns = [np.flatnonzero((row >= low) & (row <= high)) for row, low, high in rivals]
             self._settle(ties, at, np.concatenate(columns), rows[at[0]], queries[at[0]])
         return score_ties(ties, counts, self.metrics, rough=rough)
 
@@ -78,14 +79,13 @@ class Ranker:
         exact, hit = np.full(member.shape, np.inf), member.copy()
         exact[member] = np.vecdot(queries[owner], self.space.exact_points(columns))
         hit[member] = self.classes[columns] == self.task.classes[rows[owner]]
-        nth = (at[1] - ties.hits_before[at]).astype(int)
-        own = np.take_along_axis(np.sort(np.where(hit, exact, np.inf)), nth[:, None], 1)
-        tolerance = self.space.rounding(queries, np.float64)
-        nearer, farther = exact < own - tolerance, member & (exact > own + tolerance)
-        ties.before[at] += nearer.sum(axis=1)
-        ties.upto[at] -= farther.sum(axis=1)
-        ties.hits_before[at] += (nearer & hit).sum(axis=1)
-        ties.hits_upto[at] -= (farther & hit).sum(axis=1)
+        relevant = np.sort(np.where(hit, exact, np.inf))
+        within = Ties.of(exact, relevant, self.space.rounding(queries, np.float64))
+        before, hits_before = ties.before[at], ties.hits_before[at]
+        own = np.arange(len(sizes)), (at[1] - hits_before).astype(int)
+        ties.before[at], ties.upto[at] = before + within.before[own], before + within.upto[own]
+        ties.hits_before[at] = hits_before + within.hits_before[own]
+        ties.hits_upto[at] = hits_before + within.hits_upto[own]
 
     def untied(self, rows: np.ndarray, counts: np.ndarray, dtype: type) -> tuple[dict, np.ndarray]:
         """`full`, for queries with too many relevant rows to look each one up.
@@ -108,6 +108,7 @@ class Ranker:
             self._strike_out(rows[part], keys, far)
             keys.sort()
             flat = keys.ravel()
+            # Tied keys are a step apart, or three with their last bits. Unsigned, no gap overflows.
             near = np.flatnonzero(np.diff(flat.view(f"u{flat.itemsize}")) <= 3)
             close.append(near[flat[near] < far] + part.start * n)
             places = np.flatnonzero((flat.astype(np.uint8) & 1).view(bool))

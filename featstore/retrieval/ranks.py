@@ -1,8 +1,8 @@
 """From where the relevant rows rank to Recall@k and the three kinds of mAP, for each query.
 
-Rows within `tolerance` of one another are tied, and a tie is scored without regard to row order:
-a top-k metric is its expectation over all orders, and in full mAP each tied row has the precision
-at the tie's end.
+A row within `tolerance` of a relevant one is tied with it. Ties that touch are one tie, since a row
+in two would be given two places. A tie is scored without regard to row order: a top-k metric is its
+expectation over all orders, and in full mAP each tied row has the precision at the tie's end.
 
 The arithmetic uses only what NumPy and torch spell alike, so that a GPU runs the same lines.
 """
@@ -53,11 +53,13 @@ def _count_rows(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.nda
 class Ties:
     """For each query's relevant rows, nearest first, the ranks that each is tied across.
 
-    The arrays are (query, r). A tie covers the ranks after `before` and up to `upto`; the hits are
-    the relevant rows up to those two ranks.
+    The arrays are (query, r). A tie covers the distances from `low` to `high`, and so the ranks
+    after `before` and up to `upto`. The hits are the relevant rows up to those two ranks.
     """
 
     present: Array
+    low: Array
+    high: Array
     before: Array
     upto: Array
     hits_before: Array
@@ -85,15 +87,19 @@ class Ties:
                 `high`, both (query, r) float64.
         """
         present, low, high = xp.isfinite(relevant), relevant - tolerance, relevant + tolerance
-        before, upto = count(distances, low, high)
-        hits_upto = xp.ones_like(upto).cumsum(axis=1)
+        hits_upto = xp.ones_like(relevant, dtype=xp.float64).cumsum(axis=1)
         hits_before = hits_upto - 1
-        crowded = (relevant[:, 1:] <= high[:, :-1]) | (low[:, 1:] <= relevant[:, :-1])
-        if (some := (crowded & present[:, 1:]).any(axis=1)).any():
-            hits_before[some], hits_upto[some] = count(relevant[some], low[some], high[some])
+        joined = (low[:, 1:] <= high[:, :-1]) & present[:, 1:]
+        if len(some := xp.where(joined.any(axis=1))[0]):
+            tie = hits_before[some]
+            tie[:, 1:] -= joined[some].cumsum(axis=1)
+            hits_before[some], hits_upto[some] = count(tie, tie, tie)
+            low[some] = low[some[:, None], xp.asarray(hits_before[some], dtype=xp.int64)]
+            high[some] = high[some[:, None], xp.asarray(hits_upto[some] - 1, dtype=xp.int64)]
+        before, upto = count(distances, low, high)
         for counts, padding in ((before, 0), (upto, 1), (hits_before, 0), (hits_upto, 1)):
             counts[~present] = padding
-        return cls(present, before, upto, hits_before, hits_upto, distances.shape[1])
+        return cls(present, low, high, before, upto, hits_before, hits_upto, distances.shape[1])
 
     def extremes(self) -> tuple[Array, Array]:
         """The least and the most that each row's precision could be, were its tie only rounding."""

@@ -15,7 +15,7 @@ class Task:
     gallery: np.ndarray
     exclude_same: Sequence[np.ndarray] = ()
     cosine: bool = True
-    """If false, rank by inner product."""
+    """If false, rank by inner product. The rows must then be parts of unit vectors."""
 
 
 def count_matches(task: Task) -> tuple[np.ndarray, np.ndarray]:

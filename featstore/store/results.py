@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 METHOD = 1
 """Raise this when a change alters the values of probes or scores: saved ones become stale."""
 
+_RANKING = 2  # stamped on each score; without it, mAP@k miscounted runs of near ties
 _SAVED = (".json", ".safetensors", ".parquet")
 
 
@@ -58,6 +60,7 @@ class Results:
         return folder
 
     def write_score(self, name: str, score: dict[str, Any]) -> None:
+        score = score | {"ranking": _RANKING}
         self.write(name, json.dumps(score | {"checksum": digest_json(score)}).encode())
 
     def score(self, name: str) -> dict[str, Any] | None:
@@ -124,7 +127,7 @@ class Results:
         records: list[dict[str, Any]] = []
         for name in self.names():
             if name.startswith(f"{kind}-") and (saved := self.score(name)):
-                current = all(map(self.is_current, saved["inputs"]))
+                current = is_sound(saved) and all(map(self.is_current, saved["inputs"]))
                 if current or stale:
                     extra = {"stale": not current} if stale else {}
                     for record in saved["records"]:
@@ -148,6 +151,12 @@ class Results:
             "scores": int((~stale).sum()),
             "stale": int(stale.sum()),
         }
+
+
+def is_sound(score: dict[str, Any]) -> bool:
+    """False for a saved score that holds a metric which its release could get wrong."""
+    names = {name for record in score["records"] for name in record}
+    return "ranking" in score or not any(re.fullmatch(r"map_at_\d+", name) for name in names)
 
 
 _ORDER = ["model", "token", "label", "split", "layer", "dim"]
