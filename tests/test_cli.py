@@ -96,10 +96,7 @@ def test_every_option_reaches_its_function_and_the_manual():
     commands["import_features"] = commands.pop("import")
     for name in commands.keys() - {"info"}:
         accepted = set(inspect.signature(getattr(featstore, name)).parameters) | {"json"}
-        accepted |= {
-            "probe": {"loss", "epochs", "steps", "lr"},
-            "generate_grid": {"store", "model"},
-        }.get(name, set())
+        accepted |= {"loss", "epochs", "steps", "lr"} if name == "probe" else set()
         for option in commands[name].params:
             assert option.name in accepted
             flags = [f for f in [*option.opts, *option.secondary_opts] if f.startswith("-")]

@@ -83,6 +83,15 @@ def test_lines_show_the_scores_and_average_the_seeds(grid):
         np.testing.assert_allclose(lines[style], [table[rows].groupby("layer")[column].mean()])
 
 
+def test_lines_are_compared_on_the_seeds_that_they_share(grid):
+    table = studies.curves(grid, label="style", seed=[1, 2], **QUICK).query("split == 'style'")
+    raw, first = table["probe"].isna(), table["seed"] == 1
+    for kept in (raw | first, raw == first):  # the second shares none
+        lines = drawn(studies.plot_curves(table[kept], "map"))
+        np.testing.assert_allclose(lines["--"], [table["map"][raw & first]])
+        np.testing.assert_allclose(lines["-"], [table["map"][~raw & kept]])
+
+
 def test_other_recipes_filters_and_controls_never_join_a_line(grid):
     usual = featstore.probe(grid, label="style", **QUICK)
     featstore.probe(grid, label="style", lr=0.1, **QUICK)

@@ -11,6 +11,7 @@ from tiny import class_folders, save_tiny
 import featstore
 from featstore import FeatstoreError
 from featstore.operations.embed import load_head
+from featstore.studies import plot_transfer
 from featstore.studies.own_questions import exhibits
 
 
@@ -50,7 +51,8 @@ def test_it_scores_and_embeds_new_images_beside_raw(run, lender, others, path, t
     assert probed["map"] == pytest.approx(np.mean(expected))
     assert (probed["probe"], probed["model"], probed["split"]) == (f"a.zarr:{id_}", "renamed", None)
     assert raw["map"] == featstore.evaluate(path, "category", layer=2)["map"].item()
-    [record] = featstore.evaluate(path, probe=f"{source}:{head}").itertuples()
+    [record] = (table := featstore.evaluate(path, probe=f"{source}:{head}")).itertuples()
+    assert plot_transfer(table).axes[0].lines[0].get_ydata().tolist() == [record.accuracy]
     assert record.accuracy == np.mean(load_head(source, head).predict(x) == y)
     shown = {e.name: e.table for e in exhibits(store) if e.section == "Transfer"}
     assert shown["transfer-category-renamed"]["map"].tolist() == [raw["map"], probed["map"]]

@@ -21,10 +21,9 @@ Layers = Annotated[list[int] | None, Option(help="Counted from 1; repeatable. De
 Precision = Annotated[str, Option(help="auto, or float32 throughout.")]
 
 
-def given(context: Context, *but: str) -> dict[str, Any]:
+def given(context: Context) -> dict[str, Any]:
     """A command's arguments, which have the names of its function's, less those left out."""
-    skipped = ("json", *but)
-    return {k: v for k, v in context.params.items() if k not in skipped and v not in (None, ())}
+    return {k: v for k, v in context.params.items() if k != "json" and v not in (None, ())}
 
 
 def show(

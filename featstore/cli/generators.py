@@ -8,7 +8,6 @@ from typer import Argument, Context, Option, Typer
 import featstore
 from featstore.cli.common import Device, Precision, Scheduler, given
 from featstore.runtime.errors import counted
-from featstore.runtime.tables import plain_table
 
 app = Typer(no_args_is_help=True, help="Make the study's benchmarks, ready for extract.")
 
@@ -44,19 +43,8 @@ def grid(
     seed: Seed = None,
 ) -> None:
     """Render every content in every style."""
-    if model and not store:
-        raise featstore.FeatstoreError(
-            "--model says what to extract. Add --store, or leave it out."
-        )
-    options = given(context, "store", "model")
-    options["write_images"] = write_images and not store
-    table = featstore.generate_grid(**options)
-    print(f"{counted(len(table), 'pair')} in {out}")
-    if store:
-        summary = featstore.extract(
-            out, store, model=model, precision=precision, device=device, scheduler=scheduler
-        )
-        print(plain_table(summary.drop(columns="seconds")))
+    table = featstore.generate_grid(**given(context))
+    print(f"{counted(len(table), 'pair')} in {out}" + f", extracted into {store}" * bool(store))
 
 
 @app.command()

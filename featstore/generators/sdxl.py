@@ -155,8 +155,9 @@ def _load(kind: Any, source: str, precision: str, **parts: Any) -> Any:
     except (OSError, ValueError, RuntimeError) as error:
         raise FeatstoreError(
             f"{source} could not be loaded as a {kind.__name__} with safetensors weights: "
-            f"{str(error).strip().splitlines()[0]} Give --weights and --controlnet folders in "
-            "diffusers' layout, or use --renderer blend, which needs no weights."
+            f"{str(error).strip().splitlines()[0]} A download needs the Hugging Face hub. Give "
+            "--weights and --controlnet folders in diffusers' layout, or use --renderer blend, "
+            "which needs no weights."
         ) from error
 
 

@@ -28,6 +28,8 @@ from featstore.generators.pools import Members, Selection, label_columns, open_p
 from featstore.generators.sheets import contact_sheet, spread
 from featstore.generators.virtual import VirtualGrid
 from featstore.labels.text import TEXT
+from featstore.operations.extract import extract
+from featstore.operations.options import OneOrMore
 from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError, counted, unknown
 from featstore.runtime.files import PathLike
@@ -47,6 +49,8 @@ def generate_grid(
     categories: PathLike | Sequence[str] | None = None,
     category_count: int = 100,
     password: str | None = None,
+    store: PathLike | None = None,
+    model: OneOrMore[str] = None,
     write_images: bool = True,
     precision: str = "auto",
     device: str | None = None,
@@ -70,12 +74,17 @@ def generate_grid(
         categories: The content categories to use: names, or a file with one on each line.
         category_count: Without `categories`, the size of the seeded sample of them.
         password: The password of an encrypted zip. It is not recorded.
+        store: Extract the grid into this store, and write no pair.
+        model: With `store`, what to extract, as for `extract`.
         write_images: If false, write no pair; `extract` then renders each as it reads it.
         precision: For `ucast`: `auto` (float16 on CUDA, else float32) or `float32`.
         device: Where `ucast` runs. By default, the best present: every CUDA GPU, if any.
         scheduler: The address of a dask.distributed cluster that shares this file system.
         seed: The seed of the sample of categories.
     """
+    if model and not store:
+        raise FeatstoreError("--model says what to extract. Add --store, or leave it out.")
+    write_images = write_images and not store
     content_limit = per_category if content_per_category is None else content_per_category
     style_limit = per_category if style_per_category is None else style_per_category
     content_choice = Selection(content_limit, 10, categories, category_count, seed)
@@ -132,6 +141,8 @@ def generate_grid(
         f"{folder}: {counted(len(rows), 'content')} × {counted(len(columns), 'style')}, "
         f"{counted(len(table), 'picture')}, {fate}."
     )
+    if store:
+        extract(folder, store, model=model, precision=precision, device=device, scheduler=scheduler)
     return table
 
 

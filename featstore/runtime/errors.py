@@ -62,5 +62,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise FeatstoreError(
             f"This needs {error.name}, which is not installed. "
-            f'In the featstore checkout, run: pip install ".[{extra}]"'
+            f'Run: pip install "vit-featstore[{extra}]"'
         ) from error

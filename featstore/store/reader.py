@@ -192,7 +192,7 @@ class Store:
         if layer is None or layer not in stored.layers:
             raise FeatstoreError(
                 f"{name} is stored at layers {some(sorted(stored.layers), 64)}, counted from 1. "
-                f"Choose one of those{'' if layer is None else f', not {layer!r}'}.{or_model}"
+                f"Give one as the layer{'' if layer is None else f', not {layer!r}'}.{or_model}"
             )
         return Slot(name, token, int(layer))
 

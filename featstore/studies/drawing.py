@@ -82,3 +82,14 @@ def facets(
 def question_titles(table: pd.DataFrame) -> pd.Series:
     held = table["split"].map(lambda split: _HELD_OUT.get(split, f"{split} split"), "ignore")
     return table["label"] + " retrieval\n" + held.fillna("all rows").astype(str)
+
+
+def shared_seeds(table: pd.DataFrame, x: str, series: str) -> pd.DataFrame:
+    """At each `x` of a panel, only the seeds that every series has there, if there are any.
+
+    A seed decides the held-out rows, so means over different seeds cannot be read side by side.
+    """
+    place = ["row", "column", x]
+    having = table.groupby([*place, "seed"], dropna=False)[series].transform("nunique")
+    table = table.assign(shared=having == table.groupby(place)[series].transform("nunique"))
+    return table[table["shared"] | ~table.groupby(place)["shared"].transform("any")]

@@ -12,7 +12,7 @@ from featstore.operations.pictures import Pictures
 from featstore.runtime.errors import FeatstoreError, unknown
 from featstore.runtime.files import PathLike
 from featstore.store.reader import Store, open_store
-from featstore.studies.drawing import HEAT, facets, panels, plain
+from featstore.studies.drawing import HEAT, facets, panels, plain, shared_seeds
 
 MEASURES = {
     "within_category": "within-category incorrect, %",
@@ -38,7 +38,7 @@ def plot_errors(
         value=table[measure].astype(float) * (100 if share else 1),
     )
     size = max(3.0, 1.0 + 0.37 * len(layers)), 0.9 + 0.33 * len(dims)
-    figure, cells = facets(table, "probe width", size)
+    figure, cells = facets(shared_seeds(table, "layer", "dim"), "probe width", size)
     top = 100 if share else table["k"].max()
     for axes, cell in cells:
         grid = cell.groupby(["dim", "layer"])["value"].mean().unstack()

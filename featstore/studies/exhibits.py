@@ -144,7 +144,10 @@ def _rows(table: pd.DataFrame) -> str:
     """What a reader must know about the rows behind a figure."""
     notes = []
     if (seeds := table["seed"].nunique()) > 1:
-        notes.append(f" Each point is a mean over the seeds that it has, up to {seeds}.")
+        notes.append(
+            f" Each point is a mean over up to {seeds} seeds: those that it shares with all the "
+            "points that it is compared with, or its own if there are none."
+        )
     if table["sample"].notna().any():
         notes.append(" Some scores are from a sample of the queries.")
     galleries = table.groupby(["label", "split", "seed"], dropna=False)["n_gallery"].nunique()

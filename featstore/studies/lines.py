@@ -15,7 +15,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from featstore.runtime.errors import FeatstoreError, unknown
-from featstore.studies.drawing import COLOURS, HEAT, MARKERS, facets, plain, question_titles
+from featstore.studies.drawing import (
+    COLOURS,
+    HEAT,
+    MARKERS,
+    facets,
+    plain,
+    question_titles,
+    shared_seeds,
+)
 
 METRICS = {"recall_at_1": "Recall@1", "map": "mAP"}
 _CHANCE = {"recall_at_1": "chance", "map": "chance_map"}
@@ -135,6 +143,7 @@ def _draw(table: pd.DataFrame, x: str, metric: str) -> Figure:
             "The table has several scores for one point of a line. Keep one recipe, token and "
             "width, or use the table that the matching analysis returns."
         )
+    table = shared_seeds(table, x, "line")
     figure, cells = facets(table, METRICS[metric], sharey=True)
     families = table["family"].dropna().unique()
     looks = dict(zip(families, zip(cycle(COLOURS[:-1]), cycle(MARKERS)), strict=False))

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.tables import metric_title, scored_by
 from featstore.studies.drawing import COLOURS, HEAT, MARKERS, panels, plain
 
@@ -46,7 +47,11 @@ def plot_heads(scores: pd.DataFrame) -> Figure:
 
 
 def plot_transfer(scores: pd.DataFrame) -> Figure:
-    """Another store's probes beside raw features, from `evaluate(probe="STORE:ID")`'s tables."""
+    """Another store's probes beside raw, or its heads, from `evaluate(probe="STORE:ID")`."""
+    if "head" in scores and scores["head"].notna().any():
+        if scores["head"].isna().any():
+            raise FeatstoreError("Heads and retrieval probes have other scores. Plot each apart.")
+        return plot_heads(scores)
     metrics = [n for n in ("recall_at_1", "map") if n in scores and scores[n].notna().any()]
     figure, axes = panels(1, len(metrics), (4.0, 3.0), sharey=True)
     names = [_space(record.dropna()) for _, record in scores.iterrows()]
