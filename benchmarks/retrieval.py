@@ -1,4 +1,7 @@
-"""Recall@1 and full mAP beside pytorch-metric-learning, each in a process of its own."""
+"""Recall@1 and full mAP beside pytorch-metric-learning, each in a process of its own.
+
+With --large, the study's 200,000 rows instead, which the peer has not the memory for.
+"""
 
 import json
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from measuring import FEATSTORE, line, peak_megabytes, run, timed
+from measuring import FEATSTORE, line, peak_megabytes, run, timed, watched
 
 import featstore
 
@@ -36,13 +39,25 @@ def peer(folder):
     return seconds, peak_megabytes() - before, *values
 
 
+def vectors(n_rows, n_classes, signal=0.4):
+    random, classes = np.random.default_rng(0), np.arange(n_rows) % n_classes
+    features = signal * random.normal(size=(n_classes, 256))[classes]
+    features += random.normal(size=(n_rows, 256))
+    return (features / np.linalg.norm(features, axis=1, keepdims=True)).astype(np.float32), classes
+
+
+def large(signal):
+    features, classes = vectors(200_000, 200, signal)
+    with tempfile.TemporaryDirectory() as name:
+        store = Path(name, "s.zarr")
+        featstore.import_features(features, store, labels=pd.DataFrame({"category": classes}))
+        seconds, memory, _ = watched(*FEATSTORE, "evaluate", store, "--label", "category")
+        mean_ap = featstore.open(store).results()["map"].item()
+    line(f"200,000 × 256, 200 classes, mAP {mean_ap:.2f}", f"{seconds:.0f} s, {memory:.0f} MB")
+
+
 def compare(n_rows, n_classes):
-    random = np.random.default_rng(0)
-    classes = np.arange(n_rows) % n_classes
-    features = 0.4 * random.normal(size=(n_classes, 256))[classes] + random.normal(
-        size=(n_rows, 256)
-    )
-    features = (features / np.linalg.norm(features, axis=1, keepdims=True)).astype(np.float32)
+    features, classes = vectors(n_rows, n_classes)
     with tempfile.TemporaryDirectory() as name:
         folder, labels = Path(name), pd.DataFrame({"category": classes})
         np.save(folder / "x.npy", features)
@@ -67,6 +82,9 @@ def compare(n_rows, n_classes):
 
 if len(sys.argv) == 3:
     print(json.dumps({"ours": ours, "peer": peer}[sys.argv[1]](Path(sys.argv[2]))))
+elif sys.argv[1:] == ["--large"]:
+    for signal in (0.65, 0.4):
+        large(signal)
 else:
     for size in ((10_000, 200), (10_000, 2000), (10_000, 2), (1000, 20)):
         compare(*size)
