@@ -28,7 +28,6 @@ from featstore.generators.pools import Members, Selection, label_columns, open_p
 from featstore.generators.sheets import contact_sheet, spread
 from featstore.generators.virtual import VirtualGrid
 from featstore.labels.text import TEXT
-from featstore.operations.extract import extract
 from featstore.operations.options import OneOrMore
 from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError, counted, unknown
@@ -142,6 +141,8 @@ def generate_grid(
         f"{counted(len(table), 'picture')}, {fate}."
     )
     if store:
+        from featstore.operations.extract import extract
+
         extract(folder, store, model=model, precision=precision, device=device, scheduler=scheduler)
     return table
 

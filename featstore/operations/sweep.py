@@ -12,7 +12,7 @@ from featstore.operations.side_by_side import groups, train_side_by_side
 from featstore.runtime.cluster import Worker, Workers
 from featstore.runtime.errors import FeatstoreError
 from featstore.runtime.files import digest_json
-from featstore.runtime.progress import progress
+from featstore.runtime.progress import progress, silent
 from featstore.store.format import Slot
 from featstore.store.reader import Store
 
@@ -73,19 +73,15 @@ def _at(
 ) -> list[Records]:
     """Each job's records. The `counted` pairs of job and plane have advanced the bar already."""
     return [
-        job.records(slot, _silent if (job, slot) in counted else advance)
+        job.records(slot, silent if (job, slot) in counted else advance)
         if slot in job.slots
         else []
         for job in jobs
     ]
 
 
-def _silent(steps: int) -> None:
-    pass
-
-
 def _elsewhere(path: Path, state: str, plan: bytes, slot: Slot, worker: Worker) -> list[Records]:
-    return _at(slot, worker.load(_planned, path, state, plan, worker.device), _silent)
+    return _at(slot, worker.load(_planned, path, state, plan, worker.device), silent)
 
 
 def _planned(path: Path, state: str, plan: bytes, device: str | None) -> Sequence[Job]:

@@ -48,6 +48,7 @@ def loss_and_gradients(
         half_d_z = stacked(d_logits, scaled.mT)
         radial = (half_d_z * z).sum(dim=-1, keepdim=True)
         d_outputs.append(half_d_z.addcmul_(z, radial, value=-1).mul_(2 / length))
+        # Summed by rows, the result does not depend on how many threads share the work.
         d_bias = d_logits.sum(2).sum(1) if recipe.loss == "focal" else torch.zeros_like(bias)
         d_scalars.append(torch.stack([radial.sum((1, 2)), d_bias], -1))
         losses.append(loss)

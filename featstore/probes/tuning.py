@@ -16,6 +16,7 @@ from featstore.probes.validation import Validation
 from featstore.retrieval.ranks import Metrics
 from featstore.retrieval.scoring import score_queries
 from featstore.retrieval.space import Rows, unit
+from featstore.runtime.progress import silent
 from featstore.store.final_norm import Mapped
 
 Choice = tuple[str, int]
@@ -47,12 +48,12 @@ def tune(
         if not (widths := [dim for dim in dims if choices[dim][0] == name]):
             continue
         ends = sorted({choices[dim][1] for dim in widths})
-        run = _conditioned(name, features, rows, classes, ends, widths, *settings[:-1], _silent)
+        run = _conditioned(name, features, rows, classes, ends, widths, *settings[:-1], silent)
         for end, heads in zip(ends, run, strict=True):
             for dim, head in zip(widths, heads, strict=True):
                 if choices[dim][1] == end:
                     found[dim] = replace(head, chosen={"conditioning": name, "stopped_at": end})
-    advance(steps)
+    advance(steps)  # the last runs share one run's length of the bar
     return [found[dim] for dim in dims]
 
 
@@ -95,7 +96,3 @@ def _conditioned(
     held = Held(Mapped(features, conditioning), rows)
     for [heads] in checkpoints([held], rows, classes, *arguments):
         yield list(map(conditioning.fold, heads))
-
-
-def _silent(steps: int) -> None:
-    """The last runs share one run's length of the progress bar."""

@@ -57,23 +57,24 @@ class Ranker:
         relevant.sort()
         ties = Ties.of(distances, relevant, self.space.rounding(queries, dtype))
         rough = dtype is np.float32
-        if rough and len((at := _worth_settling(ties, counts))[0]):
-            rivals = zip(
-                map(distances.__getitem__, at[0]), ties.low[at], ties.high[at], strict=True
-            )
-            columns = [np.flatnonzero((row >= low) & (row <= high)) for row, low, high in rivals]
-            self._settle(ties, at, np.concatenate(columns), rows[at[0]], queries[at[0]])
+        if rough:
+            self._settle(ties, _worth_settling(ties, counts), distances, rows, queries)
         return score_ties(ties, counts, self.metrics, rough=rough)
 
     def _settle(
-        self, ties: Ties, at: tuple, columns: np.ndarray, rows: np.ndarray, queries: np.ndarray
+        self, ties: Ties, at: tuple, distances: np.ndarray, rows: np.ndarray, queries: np.ndarray
     ) -> None:
-        """Narrow the ties `at` to float64's. `columns` lists their members, one tie after another.
+        """Narrow the ties `at` from float32's to float64's, by measuring their members again.
 
         Rounding moves the n-th nearest relevant distance no more than it moves any one, so in
         float64 that distance is still a member's, and no other row has crossed it.
         """
-        sizes = ties.upto[at] - ties.before[at]
+        if not len(at[0]):
+            return
+        rows, queries, members = rows[at[0]], queries[at[0]], []
+        for query, low, high in zip(at[0], ties.low[at], ties.high[at], strict=True):
+            members.append(np.flatnonzero((distances[query] >= low) & (distances[query] <= high)))
+        columns, sizes = np.concatenate(members), np.array([len(each) for each in members])
         member = np.arange(sizes.max()) < sizes[:, None]
         owner = np.nonzero(member)[0]
         exact, hit = np.full(member.shape, np.inf), member.copy()

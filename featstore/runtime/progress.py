@@ -17,6 +17,10 @@ def notice(message: str) -> None:
     tqdm.write(printable(message), file=sys.stderr)
 
 
+def silent(count: int) -> None:
+    """Stands in for what `progress` yields, where work is counted elsewhere or not at all."""
+
+
 @contextmanager
 def progress(description: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
     """Show rate and time left; yields the function that counts finished units.
